@@ -1,0 +1,1 @@
+"""The planner command. Private: not part of the API."""

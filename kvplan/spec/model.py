@@ -1,0 +1,47 @@
+"""The facts about a model that decide its memory and its speed."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Model:
+    name: str  # what --model-path takes
+    architecture: str
+    attention: Literal["gqa", "mla", "dsa"]
+    weight_format: Literal["bf16", "fp8", "nvfp4", "w4afp8"]
+    context_length: int
+    vocab_size: int
+    hidden_size: int
+    layers: int
+    heads: int
+    intermediate_size: int
+    multimodal: bool = False
+    mtp_layers: int = 0
+
+    kv_heads: int = 0
+    head_dim: int = 0
+
+    q_lora_rank: int = 0
+    kv_lora_rank: int = 0
+    qk_nope_head_dim: int = 0
+    qk_rope_head_dim: int = 0
+    v_head_dim: int = 0
+
+    index_heads: int = 0
+    index_head_dim: int = 0
+    index_topk: int = 0
+    index_kpool: int = 1
+    indexer_layers: int = 0  # those that run their own indexer; the rest share an earlier top-k
+
+    linear_attention_layers: int = 0  # these hold a recurrent state, and no KV
+
+    moe_layers: int = 0
+    experts: int = 0
+    experts_per_token: int = 0
+    shared_experts: int = 0
+    moe_intermediate_size: int = 0
+
+    @property
+    def kv_layers(self) -> int:
+        return self.layers - self.linear_attention_layers

@@ -1,0 +1,1 @@
+"""Predictions held against the real thing. Private: not part of the API."""

@@ -1,0 +1,48 @@
+"""The requests of one run, and the limits that they stay within."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+# The shared start of a prompt, as (run id, tokens) pairs. Two prompts have in common exactly their
+# leading runs with equal ids. A prompt may use only the start of its last run. Whatever follows,
+# output included, is the request's own.
+Prefix = tuple[tuple[int, int], ...]
+
+
+class Request(NamedTuple):
+    """What a client sends, and what the model will do with it."""
+
+    arrival_ns: int
+    input_tokens: int  # prefix included; for a session's turn, its new tokens
+    output_tokens: int  # where the model stops; admission must not read it
+    max_new_tokens: int
+    ignore_eos: bool = False
+    prefix: Prefix = ()
+    session: int | None = None  # a session's turns are sent in order, each after the last has ended
+    think_ns: int = 0  # the least wait after the previous turn
+    closes_session: bool = False
+    logprob_start_len: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """What `safe` is promised for: any traffic that stays within these."""
+
+    max_input_tokens: int  # with sessions, of one turn
+    max_output_tokens: int
+    sessions: int = 0  # open at once
+    max_session_tokens: int = 0  # the longest history of one, its last output included
+    prompt_logprobs: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    requests: Collection[Request]  # by arrival; large ones are stored as columns
+    # timed: sent at `arrival_ns`. closed_loop: `concurrency` clients, each sending when its last has
+    # ended. backlog: all ready at time 0, and the wait for admission counts toward neither TTFT nor timeouts.
+    arrivals: Literal["timed", "closed_loop", "backlog"]
+    limits: Limits
+    concurrency: int | None = None
+    session_timeout_s: float | None = None
+    warnings: tuple[str, ...] = ()
