@@ -2,6 +2,12 @@
 
 from dataclasses import dataclass
 
+from kvplan._units import ceil_div, round_down
+from kvplan.spec.releases import Release
+from kvplan.spec.settings import Settings
+
+_FEW_ROWS = 32  # a decode server this small gets twice as many rows again for transfers
+
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
@@ -10,3 +16,80 @@ class Capacity:
     extra_rows: int = 0  # a decode server's rows for requests that are not running yet
     state_slots: int = 0  # recurrent states, for models with linear attention
     state_slots_per_request: int = 0  # what SGLang sets aside for each running request
+    table_rows: int = 0  # of `req_to_token`, extra rows included; some releases make more than can run
+
+
+def capacity_for(settings: Settings, release: Release, pool_tokens: int, state_slots: int = 0) -> Capacity:
+    """The pools of a scheduler whose budget pays for `pool_tokens`. Mirrors `resolve_max_num_reqs`."""
+    if settings.max_total_tokens is not None:
+        pool_tokens = min(pool_tokens, settings.max_total_tokens)
+    tokens = round_down(pool_tokens, settings.page_size)
+    running, rows = _running_and_rows(settings, release, tokens)
+    per_request = state_slots_per_request(settings, release) if state_slots else 0
+    if state_slots:
+        running, rows = (min(count, state_slots // per_request) for count in (running, rows))
+    extra = extra_rows(settings, release, rows)
+    return Capacity(tokens, running, extra, state_slots, per_request, rows + extra)
+
+
+def requested_rows(settings: Settings, release: Release) -> int | None:
+    """One scheduler's share of --max-running-requests."""
+    if settings.max_running_requests is None:
+        return None
+    return max(settings.max_running_requests // settings.attn_dp_size, int(release.every_rank_gets_a_row))
+
+
+def _running_and_rows(settings: Settings, release: Release, tokens: int) -> tuple[int, int]:
+    estimate = min(max(int(tokens / settings.context_length * 512), 2048), 4096)
+    spare = int(release.default_rows_include_spare)
+    requested = requested_rows(settings, release)
+    if requested is None:
+        running = min(estimate + spare, tokens // 2)
+    else:
+        caps = {"nothing": requested, "estimate": estimate, "half_the_pool": tokens // 2}
+        running = min(requested, caps[release.max_running_requests_cap])
+    if release.request_table_is_undivided:
+        return running, (settings.max_running_requests or estimate) + spare
+    return running, running
+
+
+def extra_rows(settings: Settings, release: Release, rows: int) -> int:
+    """Rows that a decode server adds to its `rows`, for requests whose KV is still on its way."""
+    if settings.role != "decode":
+        return 0
+    if not release.extra_rows_follow_the_flag:
+        return 2 * rows if rows <= _FEW_ROWS else settings.decode_extra_slots or 0
+    if settings.decode_extra_slots is not None:
+        return settings.decode_extra_slots
+    requested = requested_rows(settings, release)
+    return 2 * requested if requested is not None and requested <= _FEW_ROWS else 0
+
+
+def state_slots_per_request(settings: Settings, release: Release) -> int:
+    """The running state, and those saved for the prefix cache. Mirrors `_calculate_mamba_ratio`."""
+    if not settings.radix_cache:
+        return 1
+    lazy = release.state_tracking_is_lazy and settings.role == "unified"
+    return 3 + (2 if settings.overlap_schedule and not lazy else 1)
+
+
+def decode_ahead(settings: Settings, release: Release) -> int:
+    """Slots that a running request holds beyond its stored length. Mirrors `get_decode_ahead`."""
+    speculation, page = settings.speculation, settings.page_size
+    if speculation is None:
+        return 1
+    per_branch = speculation.num_steps
+    if page > 1 and speculation.eagle_topk > 1:  # each branch copies the last partial page
+        per_branch = ceil_div(page - 1 + per_branch, page) * page
+    return 2 * max(per_branch * speculation.eagle_topk, speculation.num_draft_tokens)
+
+
+def max_request_tokens(settings: Settings, release: Release, capacity: Capacity) -> int:
+    """SGLang's `max_req_len`, from which it cuts `max_new_tokens`."""
+    limit = min(settings.context_length, capacity.max_total_num_tokens)
+    return limit if release.request_may_fill_the_pool else limit - 1
+
+
+def max_input_tokens(settings: Settings, capacity: Capacity) -> int:
+    """SGLang's `max_req_input_len`: a prompt this long or longer is refused."""
+    return min(settings.context_length, capacity.max_total_num_tokens) - 6

@@ -3,13 +3,27 @@
 from dataclasses import dataclass
 from typing import Literal
 
+WeightFormat = Literal["bf16", "fp8", "nvfp4", "w4afp8"]
+# The groups of matrices that a checkpoint may quantize or leave alone.
+WeightGroup = Literal[
+    "attention_in",
+    "kv_b",
+    "attention_out",
+    "indexer",
+    "linear_attention",
+    "dense_mlp",
+    "shared_experts",
+    "experts",
+    "mtp",
+]
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Model:
     name: str  # what --model-path takes
     architecture: str
     attention: Literal["gqa", "mla", "dsa"]
-    weight_format: Literal["bf16", "fp8", "nvfp4", "w4afp8"]
+    weight_format: WeightFormat
     context_length: int
     vocab_size: int
     hidden_size: int
@@ -18,6 +32,11 @@ class Model:
     intermediate_size: int
     multimodal: bool = False
     mtp_layers: int = 0
+
+    unquantized: tuple[WeightGroup, ...] = ()  # left in bf16 by a quantized checkpoint
+    kv_cache_fp8: bool = False  # the checkpoint makes --kv-cache-dtype auto mean fp8_e4m3
+    tied_embeddings: bool = False
+    residual_streams: int = 1  # hyper-connections widen the residual
 
     kv_heads: int = 0
     head_dim: int = 0
@@ -35,12 +54,20 @@ class Model:
     indexer_layers: int = 0  # those that run their own indexer; the rest share an earlier top-k
 
     linear_attention_layers: int = 0  # these hold a recurrent state, and no KV
+    linear_heads: int = 0
+    linear_head_dim: int = 0
+    linear_conv_kernel: int = 0
 
     moe_layers: int = 0
     experts: int = 0
     experts_per_token: int = 0
     shared_experts: int = 0
     moe_intermediate_size: int = 0
+
+    vision_layers: int = 0
+    vision_hidden_size: int = 0
+    vision_block_parameters: int = 0  # the tower's layers, which tensor parallelism splits
+    vision_other_parameters: int = 0  # its patch embedding and projectors
 
     @property
     def kv_layers(self) -> int:

@@ -1,10 +1,43 @@
 """How memory is sized, release by release."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from kvplan.spec.releases.history import since
+from kvplan.spec.releases.history import before, between, changes, since
+
+# Where a DSA layer that reuses an earlier top-k gets no index-K storage.
+IndexElision = Literal["never", "unified_without_hisparse", "without_hisparse", "unless_hisparse_speculates"]
+# What caps --max-running-requests.
+RowCap = Literal["nothing", "estimate", "half_the_pool"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SizingRules:
     sizing_cell_is_true_cell: bool = since("0.5.17")  # before: no fp8 scales, no HiSparse ratio
+    budget_pays_for_draft: bool = since("0.5.14")  # before, its weights and pool come out of the slack
+    shared_indexers_drop_index_k: IndexElision = changes(
+        "never",
+        {
+            "0.5.18": "unified_without_hisparse",
+            "0.5.22": "without_hisparse",
+            "1.0.1": "unless_hisparse_speculates",
+        },
+    )
+    shared_indexers_drop_weights: bool = since("0.5.18")
+    kv_layout_follows_role: bool = since("0.5.17")  # a PD server asks only the backend that it uses
+    state_tracking_is_lazy: bool = since("1.0.1")
+
+    max_running_requests_cap: RowCap = changes("nothing", {"0.5.10": "estimate", "0.5.14": "half_the_pool"})
+    default_rows_include_spare: bool = before("0.5.9")
+    request_table_is_undivided: bool = before("0.5.10")  # by attention DP
+    every_rank_gets_a_row: bool = since("0.5.23")
+    extra_rows_follow_the_flag: bool = since("0.5.14")  # before, the resolved row count
+    request_may_fill_the_pool: bool = since("1.0.1")  # before, it stays one token short
+
+    host_check_counts_ranks: bool = since("0.5.19")
+    hisparse_host_pool_is_paged: bool = since("0.5.13")
+    no_budget_error_names_weights: bool = since("0.5.14")
+
+    prompt_logprobs_are_chunked: bool = since("1.0.1")
+    mla_prefix_is_chunked: bool = since("0.5.9")
+    flashmla_splits_prefill: bool = between("0.5.9", "99")
