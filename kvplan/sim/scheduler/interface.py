@@ -1,0 +1,117 @@
+"""What a driver sees of one scheduler: one attention-DP rank, with no clock, model or GPU.
+
+A pass of SGLang's event loop is two calls, and time passes between them::
+
+    scheduler = make_scheduler(settings, capacity, release, listener)   # build.py
+    scheduler.submit(index, request)
+    batch = scheduler.schedule()                  # admit or retract, evict, allocate
+    steps = scheduler.max_leap()                  # 1, unless decode steps can be leapt
+    scheduler.complete(steps)                     # or fewer, if something arrives meanwhile
+
+Every `schedule` is followed by one `complete`, idle passes included. Messages (`submit`, `landed`,
+`abort`, ...) are sent between a `complete` and the next `schedule`, as SGLang reads its socket only there.
+"""
+
+from typing import Final, Literal, NamedTuple
+
+from kvplan.sim.scheduler.req import Req
+from kvplan.spec.failure import Pool
+
+Mode = Literal["P", "D", "M", "I"]  # prefill, decode, mixed (a prefill that decodes too), idle
+FAULTS: Final = ("session_logprob_leak",)
+
+
+class Batch:
+    """What one pass runs. The scheduler reuses the object: read it before the next `schedule`."""
+
+    __slots__ = ("context_growth", "context_tokens", "decodes", "mode", "new_tokens", "prefills", "size")
+
+    def __init__(self) -> None:
+        self.mode: Mode = "I"
+        self.size = 0  # requests
+        self.new_tokens = 0  # uncached prompt tokens, and one for each decoding request (drafts not counted)
+        self.prefills: list[tuple[int, int]] = []  # (new tokens, whole length so far) of each prefill
+        self.decodes = 0  # requests that decode
+        self.context_tokens = 0  # the sum of their lengths, in a leap's first step
+        self.context_growth = 0.0  # what each further step adds to that sum
+
+
+class Gauges(NamedTuple):
+    """Every pool and queue at one moment. Pools are in tokens, and hold whole pages."""
+
+    free_tokens: int  # with HiSparse, the lesser of `logical_free` and `device_free`
+    evictable_tokens: int
+    protected_tokens: int  # locked in the radix tree
+    session_held: int
+    free_rows: int
+    free_state_slots: int  # evictable states count as free
+    logical_free: int  # these three are 0 without HiSparse
+    device_free: int
+    host_free: int
+    running: int
+    waiting: int
+    prealloc_queue: int  # on a prefill server, the bootstrap queue
+    transfer_queue: int  # on a prefill server, the in-flight queue
+    retracted_queue: int
+    staging_queue: int
+    new_token_ratio: float
+
+
+class EngineCrash(Exception):  # noqa: N818
+    """The scheduler's process dies. Raised by `schedule`, `complete` or `submit`; only `gauges` works after."""
+
+    def __init__(self, pool: Pool, message: str, cause: str, exception: str, function: str) -> None:
+        super().__init__(message)
+        self.pool: Pool = pool
+        self.message = message  # SGLang's own text, which may be empty
+        self.cause = cause  # why, in plain words
+        self.exception = exception  # the class that SGLang raises
+        self.function = function  # and where
+
+
+class Listener:
+    """Hears what happens to requests. Override what you need; send no messages from inside a call.
+
+    With `Scheduler.results_lag`, first tokens and finishes heard in `complete` come from the batch before
+    the one completed: they happened when the last step of the leap began.
+    """
+
+    def on_prefill(self, req: Req) -> None:
+        """Its first chunk, or its first since a retraction, is in the batch being scheduled."""
+
+    def on_first_token(self, req: Req) -> None:
+        """Once a request. On a prefill server, its KV is now all on its way: answer with `landed`."""
+
+    def on_finish(self, req: Req) -> None:
+        """Once a request, however it ends. See `finish_reason`, `generated`, `clipped` and `error`."""
+
+    def on_retract(self, req: Req, pool: Pool) -> None:
+        """It lost its place because `pool` ran dry."""
+
+    def on_preallocate(self, req: Req) -> None:
+        """A decode server has room for its KV, `req.transfer_tokens` long: answer with `landed`."""
+
+    def on_rebootstrap(self, req: Req) -> None:
+        """A decode server dropped its KV. It is preallocated again, for prompt and output to be recomputed."""
+
+    def on_stage(self, req: Req) -> None:
+        """A unified HiSparse server began to copy `req.transfer_tokens` to the host: answer with `landed`."""
+
+
+class AllocationObserver:
+    """Sees each call to the paged KV allocator. With one attached, the scheduler does not leap."""
+
+    def on_extend(self, index: int, prefix_tokens: int, total_tokens: int, pages: int) -> None:
+        """Request `index` grows from `prefix_tokens` to `total_tokens`, which takes `pages` new pages."""
+
+    def on_decode(self, index: int, total_tokens: int, pages: int) -> None:
+        """It grows by one decode step to `total_tokens`, which takes `pages` new pages."""
+
+    def on_cache(self, index: int, pages: int) -> None:
+        """That many of its pages now belong to the radix tree."""
+
+    def on_free(self, index: int, pages: int) -> None:
+        """That many of its own pages go back to the allocator."""
+
+    def on_evict(self, pages: int) -> None:
+        """That many of the radix tree's pages go back to the allocator."""
