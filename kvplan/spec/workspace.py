@@ -1,0 +1,256 @@
+"""Bytes that the DSA indexer needs for one prefill batch: as SGLang runs it, and as `kvplan.kernels` does.
+
+No figure here counts the indexer's inputs or its result. Layers run one after another, so take one layer.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Final, Literal, NamedTuple
+
+from kvplan._errors import InputError
+from kvplan._units import MIB, round_down, round_up
+
+Strategy = Literal["dense", "chunked", "streaming"]
+Backend = Literal["torch", "triton", "deep_gemm"]
+
+INDEX_PAGE_KEYS: Final = 64
+UNSPLIT_LOGITS_ELEMENTS: Final = 8_000_000  # SGLang never splits a smaller matrix
+DEFAULT_CHUNK_BUDGET_BYTES: Final = 512 * MIB
+KEY_SLICE_ALIGNMENT: Final = 4  # DeepGEMM reads key scales from 16-byte boundaries
+
+
+def key_columns(context_tokens: int, kpool: int = 1) -> int:
+    """Columns that one request adds to the logits matrix. Pooled keys are gathered in whole pages."""
+    return context_tokens if kpool == 1 else round_up(context_tokens // kpool, INDEX_PAGE_KEYS)
+
+
+def result_bytes(rows: int, top_k: int, kpool: int = 1) -> int:
+    """The int32 result. With kpool each row also holds the tokens of its unfinished group."""
+    return 4 * rows * (top_k + kpool - 1)
+
+
+def logits_row_multiple(heads: int) -> int:
+    """DeepGEMM scores 128 query vectors at a time, and SGLang pads a query to at least 32 heads."""
+    return max(1, 128 // max(heads, 32))
+
+
+def logits_bytes(rows: int, keys: int, heads: int) -> int:
+    """One full-width fp32 logits matrix as DeepGEMM allocates it, padding included."""
+    return 4 * round_up(rows, logits_row_multiple(heads)) * round_up(keys + 256, 256)
+
+
+def engine_piece_rows(rows: int, keys: int, budget_bytes: int | None, *, kpool: int = 1) -> int:
+    """Rows that SGLang scores in one call. Its budget, None where it has none, overlooks the padding."""
+    if budget_bytes is None or rows * keys < UNSPLIT_LOGITS_ELEMENTS or 4 * rows * keys <= budget_bytes:
+        return rows
+    row_bytes = 4 * (keys if kpool == 1 else round_up(keys, 256))
+    return max(1, budget_bytes // row_bytes)
+
+
+def engine_logits_bytes(
+    rows: int, keys: int, heads: int, budget_bytes: int | None, *, kpool: int = 1, pieces_alive: int = 1
+) -> int:
+    """Peak bytes of SGLang's logits. `pieces_alive` is 2 where it holds one piece while making the next."""
+    piece = engine_piece_rows(rows, keys, budget_bytes, kpool=kpool)
+    following = min(piece, rows - piece) if pieces_alive > 1 else 0
+    return logits_bytes(piece, keys, heads) + logits_bytes(following, keys, heads)
+
+
+class Span(NamedTuple):
+    """A block of the logits matrix: one request's rows and the keys they may look at, or a part of that."""
+
+    row_start: int
+    row_stop: int
+    key_start: int
+    key_stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.row_stop - self.row_start
+
+    @property
+    def keys(self) -> int:
+        return self.key_stop - self.key_start
+
+
+@dataclass(frozen=True, slots=True)
+class IndexerShape:
+    """All that the workspace depends on. `top_k` counts keys, so with kpool it counts groups."""
+
+    rows: int
+    keys: int
+    heads: int
+    head_dim: int
+    top_k: int
+    requests: tuple[Span, ...]
+
+
+def indexer_shape(
+    requests: Iterable[tuple[int, int]], heads: int, head_dim: int, top_k: int, kpool: int = 1
+) -> IndexerShape:
+    """The shape of a batch of (new tokens, context tokens) pairs. A context includes its new tokens."""
+    spans, row, key = [], 0, 0
+    for new_tokens, context_tokens in requests:
+        span = Span(row, row + new_tokens, key, key + key_columns(context_tokens, kpool))
+        row, key = span.row_stop, span.key_stop
+        if span.rows:
+            spans.append(span)
+    return IndexerShape(row, key, heads, head_dim, top_k // kpool, tuple(spans))
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    """Selection takes `rows` x `columns` scores at a time; torch scores `tile_rows` x `tile_keys` pairs."""
+
+    rows: int
+    columns: int
+    tile_rows: int = 1
+    tile_keys: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Workspace:
+    """How one call runs. Streaming has no `pieces`; the other strategies score one piece at a time."""
+
+    tiling: Tiling
+    pieces: tuple[Span, ...]
+    peak_bytes: int
+
+
+_KERNEL_TILING: Final = Tiling(rows=2048, columns=16384)
+_TORCH_GPU_TILING: Final = Tiling(rows=512, columns=8192, tile_rows=128, tile_keys=2048)
+_TORCH_CPU_TILING: Final = Tiling(rows=64, columns=8192, tile_rows=8, tile_keys=256)  # a tile stays in L2
+
+
+def candidate_slots(top_k: int) -> int:
+    """Candidates that the Triton selection keeps for a row, between one cut to `top_k` and the next."""
+    power = 1 << (top_k - 1).bit_length()
+    return max(2 * power, min(8 * power, 4096), 128)
+
+
+def scratch_bytes(shape: IndexerShape, tiling: Tiling, backend: Backend) -> int:
+    """Everything that a backend allocates other than scores."""
+    if backend != "torch":
+        return tiling.rows * (8 * candidate_slots(shape.top_k) + 8)
+    widened = 4 * shape.head_dim * (tiling.rows * shape.heads + tiling.tile_keys)
+    products = 4 * tiling.tile_rows * shape.heads * tiling.tile_keys
+    ranked = shape.top_k + tiling.columns
+    selection = tiling.rows * (9 * ranked + 16 * shape.top_k + 8) + 4 * max(shape.top_k, tiling.columns)
+    return widened + products + selection
+
+
+def piece_bytes(rows: int, keys: int, heads: int, backend: Backend) -> int:
+    """One piece of full-width logits. DeepGEMM also needs the piece's windows, rebased."""
+    return logits_bytes(rows, keys, heads) + (8 * rows if backend == "deep_gemm" else 0)
+
+
+def slab_bytes(tiling: Tiling, heads: int, backend: Backend) -> int:
+    """The scores of one streaming step."""
+    if backend != "deep_gemm":
+        return 4 * tiling.rows * tiling.columns
+    padded_rows = round_up(tiling.rows, logits_row_multiple(heads))
+    return 4 * padded_rows * round_up(tiling.columns, 256) + 8 * tiling.rows
+
+
+def plan_workspace(
+    shape: IndexerShape,
+    strategy: Strategy = "streaming",
+    backend: Backend = "triton",
+    budget_bytes: int | None = None,
+    *,
+    on_cpu: bool = False,
+) -> Workspace:
+    """The largest tiles and pieces that fit the budget. Raises InputError if not even the smallest do."""
+    if shape.rows == 0:
+        return Workspace(Tiling(0, 0), (), 0)
+    tilings = list(_tilings(shape, backend, on_cpu))
+    if strategy == "chunked":
+        budget_bytes = DEFAULT_CHUNK_BUDGET_BYTES if budget_bytes is None else budget_bytes
+        single_call = _dense(shape, tilings[0], backend)
+        if single_call.peak_bytes <= budget_bytes:
+            return single_call
+        return _chunked(shape, tilings, backend, budget_bytes)
+    for tiling in tilings:
+        workspace = (_dense if strategy == "dense" else _streaming)(shape, tiling, backend)
+        if budget_bytes is None or workspace.peak_bytes <= budget_bytes:
+            return workspace
+    raise _too_small(strategy, budget_bytes or 0, workspace.peak_bytes)
+
+
+def indexer_peak_bytes(
+    shape: IndexerShape,
+    strategy: Strategy = "streaming",
+    backend: Backend = "triton",
+    budget_bytes: int | None = None,
+    *,
+    on_cpu: bool = False,
+) -> int:
+    """Peak bytes of `kvplan.kernels.indexer_topk`, beyond its inputs and its result."""
+    return plan_workspace(shape, strategy, backend, budget_bytes, on_cpu=on_cpu).peak_bytes
+
+
+def _tilings(shape: IndexerShape, backend: Backend, on_cpu: bool) -> Iterator[Tiling]:
+    """From the fastest to the smallest. None depends on the number of keys."""
+    best = _KERNEL_TILING if backend != "torch" else _TORCH_CPU_TILING if on_cpu else _TORCH_GPU_TILING
+    rows, columns = min(best.rows, shape.rows), best.columns
+    while True:
+        tile_keys = min(best.tile_keys, max(16, columns // 4))
+        yield replace(
+            best, rows=rows, columns=columns, tile_rows=min(best.tile_rows, rows), tile_keys=tile_keys
+        )
+        if columns > 64 and (rows == 1 or columns > 256 * rows):
+            columns //= 2
+        elif rows > 1:
+            rows = 1 << ((rows - 1).bit_length() - 1)
+        else:
+            return
+
+
+def _streaming(shape: IndexerShape, tiling: Tiling, backend: Backend) -> Workspace:
+    return Workspace(
+        tiling, (), scratch_bytes(shape, tiling, backend) + slab_bytes(tiling, shape.heads, backend)
+    )
+
+
+def _dense(shape: IndexerShape, tiling: Tiling, backend: Backend) -> Workspace:
+    return _in_pieces(shape, tiling, backend, [Span(0, shape.rows, 0, shape.keys)])
+
+
+def _chunked(shape: IndexerShape, tilings: list[Tiling], backend: Backend, budget_bytes: int) -> Workspace:
+    requests = [
+        request._replace(key_start=round_down(request.key_start, KEY_SLICE_ALIGNMENT))
+        for request in shape.requests
+    ]
+    for tiling in tilings:
+        scratch = scratch_bytes(shape, tiling, backend)
+        least = scratch + max(
+            piece_bytes(min(tiling.rows, request.rows), request.keys, shape.heads, backend)
+            for request in requests
+        )
+        if least <= budget_bytes:
+            room = budget_bytes - scratch
+            pieces = [piece for request in requests for piece in _split(request, shape.heads, backend, room)]
+            return _in_pieces(shape, tiling, backend, pieces)
+    raise _too_small("chunked", budget_bytes, least)
+
+
+def _split(request: Span, heads: int, backend: Backend, room_bytes: int) -> Iterator[Span]:
+    step = request.rows
+    if piece_bytes(step, request.keys, heads, backend) > room_bytes:
+        multiple = logits_row_multiple(heads)
+        step = max(1, room_bytes // piece_bytes(multiple, request.keys, heads, backend) * multiple)
+    for row in range(request.row_start, request.row_stop, step):
+        yield request._replace(row_start=row, row_stop=min(row + step, request.row_stop))
+
+
+def _in_pieces(shape: IndexerShape, tiling: Tiling, backend: Backend, pieces: list[Span]) -> Workspace:
+    largest = max(piece_bytes(piece.rows, piece.keys, shape.heads, backend) for piece in pieces)
+    return Workspace(tiling, tuple(pieces), scratch_bytes(shape, tiling, backend) + largest)
+
+
+def _too_small(strategy: Strategy, budget_bytes: int, least_bytes: int) -> InputError:
+    way_out = "" if strategy == "streaming" else ", or use strategy='streaming', whose need is fixed"
+    return InputError(
+        f"budget_bytes={budget_bytes:,} is too small: {strategy} needs at least {least_bytes:,} bytes "
+        f"for this batch. Raise the budget{way_out}."
+    )
