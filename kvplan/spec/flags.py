@@ -15,9 +15,18 @@ class HiSparse:
 @dataclass(frozen=True, slots=True)
 class Speculation:
     algorithm: str = "EAGLE"
-    num_steps: int = 3
+    num_steps: int = 3  # in `Flags`, 0 leaves all three numbers to SGLang
     eagle_topk: int = 1
     num_draft_tokens: int = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """Words of a command that this release's argument parser turns down."""
+
+    words: tuple[str, ...]
+    message: str  # SGLang's
+    cause: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +69,7 @@ class Flags:
     cuda_graph_max_bs: int | None = None
     disable_decode_cuda_graph: bool = False
     disable_prefill_cuda_graph: bool = False
+    attention_backend: str | None = None
     dsa_prefill_backend: str | None = None
     dsa_decode_backend: str | None = None
 
@@ -72,3 +82,6 @@ class Flags:
     env: tuple[tuple[str, str], ...] = ()
     other_argv: tuple[str, ...] = ()  # every flag without a field above, kept for the fix
     unmodelled: tuple[str, ...] = ()  # the names of those that touch memory; they rule out `safe`
+    # They stop the server from starting. What they meant is in the fields above, and `to_argv` spells it
+    # as the release wants, so a fix begins with `replace(flags, refused=())`.
+    refused: tuple[Refusal, ...] = ()

@@ -1,0 +1,1 @@
+"""Launch commands: reading them, writing them, and what SGLang makes of their flags."""
