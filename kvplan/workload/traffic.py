@@ -34,6 +34,7 @@ class Limits:
     sessions: int = 0  # open at once
     max_session_tokens: int = 0  # the longest history of one, its last output included
     prompt_logprobs: bool = False
+    sessions_only: bool = False  # no request comes outside a session
 
 
 @dataclass(frozen=True, slots=True)
