@@ -89,6 +89,9 @@ class Attack:
     failure: Failure
     description: str
     requests: tuple[Request, ...]
+    # Filled in by the command, once it has saved the requests as a trace.
+    trace_file: str | None = None
+    replay_command: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
