@@ -30,15 +30,24 @@ def default_accept_length(settings: Settings, fit: Parameters = FITTED) -> float
 class StepTimes:
     """Attention-DP ranks step together: a step costs the fullest rank's attention and everyone's experts."""
 
-    def __init__(self, platform: Platform, settings: Settings, fit: Parameters = FITTED) -> None:
+    def __init__(
+        self,
+        platform: Platform,
+        settings: Settings,
+        fit: Parameters = FITTED,
+        accept_length: float | None = None,
+    ) -> None:
         model, gpu = platform.model, platform.gpu
+        self.accept_length = (accept_length if settings.speculation else None) or default_accept_length(
+            settings, fit
+        )
         self._settings = settings
         self._profile = platform.profile
         self._fit = fit
         self._gpu = gpu
         self._top_k = model.index_topk if model.attention == "dsa" else 0
         self._untouched = 1 - fit.expert_spread * model.experts_per_token / max(model.experts, 1)
-        self._decode_terms: dict[tuple[int, int], tuple[int, int, int]] = {}
+        self._decode_ns: dict[int, int] = {}
 
         parts = (model, gpu, settings, fit)
         attention = [(model.kv_layers, attention_cost(*parts))]
@@ -60,57 +69,70 @@ class StepTimes:
         self._launch_ns = 1000 * fit.launch_us * modules
         self._scheduler_ns = 0.0 if settings.overlap_schedule else 1000 * SCHEDULER_US
         self._draft_share = 1 / model.layers if settings.speculation else 0.0  # the draft is one layer
+        self._drafts = settings.speculation.num_steps if settings.speculation else 0
+        self._queries = queries_per_step(settings)
+        self._rank_token_ns = self._attention.token + self._mlp.rank_token
+        keys_scale = platform.profile.decode_time_scale * (1 + self._drafts * self._draft_share)
+        self._key_ns = self._attention.key * keys_scale
+        self._scanned_key_ns = self._attention.scanned_key * keys_scale
+        self._selected_key_ns = self._attention.selected_key * keys_scale
 
-    def extend_ns(self, new_tokens: int, past_tokens: int) -> float:
-        """One request's part in its rank's prefill step."""
+    def extend_ns(self, prefills: list[tuple[int, int]]) -> float:
+        """One rank's own part in a prefill step, from each request's (new tokens, whole length)."""
         cost, top_k = self._attention, self._top_k
-        pairs = new_tokens * (past_tokens + new_tokens / 2)
-        ns = new_tokens * (cost.token + self._mlp.rank_token) + cost.request
-        if not top_k or past_tokens + new_tokens <= top_k:  # too short for the indexer to drop anything
-            return ns + pairs * cost.pair + past_tokens * cost.past_token
-        return ns + pairs * cost.index_pair + new_tokens * top_k * cost.selected_pair
+        ns = 0.0
+        for new_tokens, length in prefills:
+            pairs = new_tokens * (length - new_tokens / 2)
+            ns += new_tokens * self._rank_token_ns + cost.request
+            if not top_k or length <= top_k:  # too short for the indexer to drop anything
+                ns += pairs * cost.pair + (length - new_tokens) * cost.past_token
+            else:
+                ns += pairs * cost.index_pair + new_tokens * top_k * cost.selected_pair
+        return ns
 
     def prefill_ns(self, tokens: int, slowest_rank_ns: float) -> int:
-        """A step of `tokens` over all ranks. `slowest_rank_ns` sums `extend_ns` over one rank's requests."""
+        """A step of `tokens` over all ranks. `slowest_rank_ns` is the highest `extend_ns` of a rank."""
         gpu_ns = (self._layers_ns(tokens, tokens) + slowest_rank_ns) * (1 + self._draft_share) + self._head_ns
         launch_ns = self._launch_ns * (PIECEWISE_LAUNCH_SHARE if self._settings.prefill_graphs else 1)
         return 1 + int((max(gpu_ns, launch_ns) + self._scheduler_ns) * self._profile.prefill_time_scale)
 
-    def decode(self, batch: int, fullest_batch: int, mean_length: int) -> tuple[int, int, int]:
-        """The next decode step's time; what a token more of length adds; and for how many tokens it does.
+    def decode_ns(self, batch: int, fullest_batch: int) -> int:
+        """A decode step of `batch` requests over all ranks, less what depends on their lengths."""
+        key = batch * UNLIMITED_STEPS + fullest_batch
+        ns = self._decode_ns.get(key)
+        if ns is None:
+            ns = self._decode_ns[key] = self._find_decode_ns(batch, fullest_batch)
+        return ns
+
+    def decode_attention(self, batch: int, context_tokens: int) -> tuple[int, int, int]:
+        """The rest of one rank's next decode step; what each further step adds; and for how many it does.
 
         All three are integers, so that any number of steps sums exactly.
         """
-        terms = self._decode_terms.get((batch, fullest_batch))
-        if terms is None:
-            terms = self._decode_terms[batch, fullest_batch] = self._find_decode_terms(batch, fullest_batch)
-        fixed, key, selected_key = terms
-        if mean_length < self._top_k:
-            return fixed + (key + selected_key) * mean_length, key + selected_key, self._top_k - mean_length
-        return fixed + key * mean_length + selected_key * self._top_k, key, UNLIMITED_STEPS
+        if not batch:
+            return 0, 0, UNLIMITED_STEPS
+        key_ns = batch * self._key_ns + -(-batch * self._queries // self._gpu.sm_count) * self._scanned_key_ns
+        length, selected_ns = context_tokens / batch, batch * self._selected_key_ns
+        if length >= self._top_k:
+            ns = key_ns * length + selected_ns * self._top_k
+            return int(ns), int(key_ns * self.accept_length), UNLIMITED_STEPS
+        key_ns += selected_ns
+        steps = 1 + int((self._top_k - length) / self.accept_length)
+        return int(key_ns * length), int(key_ns * self.accept_length), steps
 
-    def _find_decode_terms(self, batch: int, fullest_batch: int) -> tuple[int, int, int]:
-        settings, cost = self._settings, self._attention
-        queries = queries_per_step(settings)
-        fixed = self._pass_ns(batch * queries, fullest_batch * queries) + fullest_batch * cost.request
-        fixed += self._head_ns + fullest_batch * queries * (self._head_token_ns + 1000 * self._fit.request_us)
-        drafts = settings.speculation.num_steps if settings.speculation else 0
+    def _find_decode_ns(self, batch: int, fullest_batch: int) -> int:
+        settings, queries = self._settings, self._queries
+        ns = self._pass_ns(batch * queries, fullest_batch * queries) + fullest_batch * self._attention.request
+        ns += self._head_ns + fullest_batch * queries * (self._head_token_ns + 1000 * self._fit.request_us)
         draft = self._pass_ns(batch, fullest_batch) * self._draft_share + self._head_ns
-        fixed += drafts * (draft + 1000 * self._fit.draft_us)
+        ns += self._drafts * (draft + 1000 * self._fit.draft_us)
         if fullest_batch > settings.decode_graph_max_bs:
-            fixed = max(fixed, self._launch_ns)
-        waves = -(-fullest_batch * queries // self._gpu.sm_count)
-        scale = self._profile.decode_time_scale
-        keys_scale = scale * (1 + drafts * self._draft_share)
-        return (
-            1 + int((fixed + self._scheduler_ns) * scale),
-            round((fullest_batch * cost.key + waves * cost.scanned_key) * keys_scale),
-            round(fullest_batch * cost.selected_key * keys_scale),
-        )
+            ns = max(ns, self._launch_ns)
+        return 1 + int((ns + self._scheduler_ns) * self._profile.decode_time_scale)
 
     def _pass_ns(self, tokens: int, rank_tokens: int) -> float:
         """A decode pass, less attention itself. CUDA graphs pad every rank to the fullest."""
-        own = rank_tokens * (self._attention.token + self._mlp.rank_token)
+        own = rank_tokens * self._rank_token_ns
         return own + self._layers_ns(tokens, rank_tokens * self._settings.attn_dp_size)
 
     def _layers_ns(self, tokens: int, padded_tokens: int) -> float:

@@ -1,0 +1,1 @@
+"""Time and traffic around the schedulers: clients, routers, steps and KV transfers. Start at `replica.py`."""

@@ -1,0 +1,209 @@
+"""One scheduler, with the requests that it holds and the pass that it is in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Final
+
+from kvplan.sim.cluster import failures
+from kvplan.sim.cluster.clock import Clock
+from kvplan.sim.cluster.job import Job
+from kvplan.sim.cluster.ledger import Ledger
+from kvplan.sim.cluster.link import Link
+from kvplan.sim.cluster.router import Router
+from kvplan.sim.cluster.scratch import ScratchGuard
+from kvplan.sim.cluster.timeline import Timeline
+from kvplan.sim.scheduler.base import Scheduler
+from kvplan.sim.scheduler.interface import EngineCrash, Listener
+from kvplan.sim.scheduler.req import Req
+from kvplan.sim.steptime.parameters import PCIE_EFFICIENCY
+from kvplan.sim.steptime.steps import StepTimes
+from kvplan.spec.failure import Failure, Pool, Role
+from kvplan.spec.server import Server
+
+_SORT_BY_WORDS: Final = 2  # SGLang's abort messages differ in their first words, and then hold numbers
+
+
+@dataclass(slots=True)
+class Site:
+    """What the ranks of one tier share."""
+
+    server: Server
+    times: StepTimes
+    router: Router
+    scratch: ScratchGuard
+    timeline: Timeline | None
+    clock: Clock
+    ledger: Ledger
+    link_gb_s: float
+    leaps: bool
+    peak_running: int = 0
+    ranks: list["Rank"] = field(default_factory=list)
+
+    @property
+    def role(self) -> Role:
+        return self.server.settings.role
+
+
+class Rank(Listener):
+    """Of a unified server. `disaggregation.py` has the two other kinds."""
+
+    scheduler: Scheduler  # these two are set once this, their listener and part, exists
+    wake: Callable[[], None]
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.number = len(site.ranks)
+        self.jobs: dict[int, Job] = {}
+        self.inbox: list[Callable[[], None]] = []
+        self.settled = True
+        self.heard_ns = 0  # when what the scheduler is telling us happened
+        self._clock = site.clock
+        self._ledger = site.ledger
+        self._times = site.times
+        self._timeline = site.timeline
+        self._queued = 0
+        self._pcie = Link(site.server.platform.gpu.pcie_gb_s * PCIE_EFFICIENCY)
+
+        # The pass under way.
+        self.steps_left = 0  # of its leap; 0 between passes
+        self.prefill_tokens = 0
+        self.prefill_ns = 0.0  # this rank's own part of a prefill step
+        self.decodes = 0
+        self.attention_ns = 0  # of the next decode step
+        self.growth_ns = 0  # from each step to the next
+        self._steps_done = 0
+        self._affine_steps = 0  # for how many more steps those two hold
+
+    def accept(self, job: Job) -> None:
+        self.jobs[job.index] = job
+        self._queued += 1
+        self.post(partial(self.scheduler.submit, job.index, job.request))
+
+    def post(self, message: Callable[[], None]) -> None:
+        """Send the scheduler a message, which it reads between passes. Only timers may."""
+        self.inbox.append(message)
+        self.wake()
+
+    def begin_pass(self, now_ns: int) -> bool:
+        """Read the messages, and schedule. False if the pass is idle."""
+        scheduler, site = self.scheduler, self.site
+        self.heard_ns = now_ns
+        self.settled = False
+        try:
+            if self.inbox:
+                for message in self.inbox:
+                    message()
+                self.inbox.clear()
+            batch = scheduler.schedule()
+        except EngineCrash as error:
+            self._die(failures.crash(error, site.role, now_ns))
+        decodes = batch.decodes
+        if decodes != self.decodes or self._affine_steps <= 0:
+            self.decodes = decodes
+            self.attention_ns, self.growth_ns, self._affine_steps = self._times.decode_attention(
+                decodes, batch.context_tokens
+            )
+        if batch.size > site.peak_running:
+            site.peak_running = batch.size
+        self.steps_left = 1
+        self.prefill_tokens = batch.new_tokens - decodes
+        if batch.mode == "D":
+            if site.leaps:
+                self.steps_left = min(scheduler.max_leap(), self._affine_steps)
+            return True
+        if batch.mode == "I":
+            return False
+        self._begin_prefill(batch.prefills, now_ns)
+        return True
+
+    def _begin_prefill(self, prefills: list[tuple[int, int]], now_ns: int) -> None:
+        self.prefill_ns = self._times.extend_ns(prefills)
+        self._affine_steps = 0
+        scratch_bytes = self.site.scratch.bytes_needed(prefills)
+        if self._timeline is not None:
+            self._timeline.add_scratch(now_ns, scratch_bytes)
+        if scratch_bytes > self.site.scratch.free_bytes:
+            self._die(self.site.scratch.out_of_memory(prefills, now_ns))
+
+    def advance(self, steps: int, now_ns: int, last_step_ns: int) -> None:
+        """Count steps that ended at `now_ns`. The scheduler hears of them when its pass has to end."""
+        self._steps_done += steps
+        self.steps_left -= steps
+        self._affine_steps -= steps
+        self.attention_ns += steps * self.growth_ns
+        if self.steps_left and not self.inbox:
+            return
+        scheduler = self.scheduler
+        self.heard_ns = now_ns - last_step_ns if scheduler.results_lag else now_ns
+        try:
+            scheduler.complete(self._steps_done)
+        except EngineCrash as error:
+            self._die(failures.crash(error, self.site.role, now_ns))
+        self._steps_done = self.steps_left = 0
+        if not self.decodes and not self.prefill_tokens:
+            self.settled = scheduler.settled()
+        if self._timeline is not None:
+            gauges = scheduler.gauges() if self.settled else scheduler.peak_gauges()
+            self._timeline.add(now_ns, self.number, gauges)
+
+    def _die(self, failure: Failure) -> None:
+        if self._timeline is not None:
+            self._timeline.add(self._clock.now_ns, self.number, self.scheduler.gauges())
+        self._ledger.failures.add(failure)
+
+    def is_stuck(self) -> bool:
+        """Once nothing more will happen: whether requests are left here for want of room."""
+        return self.scheduler.unfinished() > 0
+
+    def dequeue(self, job: Job, now_ns: int) -> None:
+        """The job waits for admission no more."""
+        job.queued = False
+        self._queued -= 1
+        self._ledger.dequeue(job, now_ns, not self._queued)
+
+    def drop(self, job: Job, now_ns: int) -> None:
+        """The job has ended here."""
+        del self.jobs[job.index]
+        self.site.router.release(self.number)
+        if job.queued:
+            self.dequeue(job, now_ns)
+
+    def lose(self, job: Job, req: Req, site: Site, now_ns: int) -> None:
+        """Record that the server at `site` aborted the job, or cut it short."""
+        if req.finish_reason != "abort":
+            self._ledger.lose(job, failures.cut_short(req, site.server, now_ns), "cut short", now_ns)
+            return
+        self._ledger.tally.turned_away += "queue is full" in req.error
+        sort = " ".join(req.error.split()[:_SORT_BY_WORDS])
+        self._ledger.lose(job, failures.abort(req, site.role, now_ns), sort, now_ns)
+
+    def on_prefill(self, req: Req) -> None:
+        job = self.jobs[req.index]
+        if job.queued:
+            job.cached_tokens = req.cached_tokens
+            self.dequeue(job, self.heard_ns)
+
+    def on_first_token(self, req: Req) -> None:
+        self._ledger.tally.first_token(self.jobs[req.index], self.heard_ns)
+
+    def on_finish(self, req: Req) -> None:
+        job = self.jobs[req.index]
+        self._affine_steps = 0
+        self.drop(job, self.heard_ns)
+        if req.finish_reason == "abort" or req.clipped:
+            self.lose(job, req, self.site, self.heard_ns)
+        else:
+            self._ledger.complete(job, req.prompt_tokens, req.generated, self.heard_ns)
+
+    def on_retract(self, req: Req, pool: Pool) -> None:
+        self._affine_steps = 0
+        self._ledger.tally.retractions += 1
+        if self._timeline is not None:
+            self._timeline.add_retraction(self._clock.now_ns)
+        self._ledger.failures.add(failures.retraction(pool, self.site.role, self.heard_ns))
+
+    def on_stage(self, req: Req) -> None:
+        size_bytes = req.transfer_tokens * self.site.server.memory.kv_bytes_per_token
+        landed = partial(self.scheduler.landed, req.index)
+        self._clock.at(self._pcie.carry(size_bytes, self.heard_ns), self.post, landed)

@@ -1,0 +1,105 @@
+"""Counts and latencies of a run, and the `Metrics` that they come to."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from math import fsum, sqrt
+from typing import Final
+
+from kvplan._units import NS_PER_MS, NS_PER_S
+from kvplan.sim.cluster.job import Job
+from kvplan.sim.run import Latency, Metrics
+
+Progress = Callable[[int, int], object]
+
+_PROGRESS_CALLS: Final = 200
+_LEAST_OVERLOAD: Final = 0.02  # of arrivals, the share that joins the queue for good
+
+
+class Tally:
+    def __init__(self, requests: int, frontend_ns: int, progress: Progress | None) -> None:
+        self.requests = requests
+        self.ended = 0
+        self.completed = 0
+        self.input_tokens = 0
+        self.output_tokens = 0
+        self.cached_tokens = 0
+        self.retractions = 0
+        self.turned_away = 0  # by a full queue or a queueing timeout
+        self.last_end_ns = 0
+        self._frontend_ns = frontend_ns
+        self._ttft_ms = array("d")
+        self._tpot_ms = array("d")
+        self._sent_ms = array("d")  # of the requests in `_ttft_ms`
+        self._progress = progress
+        self._report_every = max(1, requests // _PROGRESS_CALLS)
+
+    def first_token(self, job: Job, now_ns: int) -> None:
+        job.first_token_ns = now_ns
+        self._ttft_ms.append((now_ns - job.sent_ns + self._frontend_ns) / NS_PER_MS)
+        self._sent_ms.append(job.sent_ns / NS_PER_MS)
+
+    def complete(self, job: Job, input_tokens: int, output_tokens: int, now_ns: int) -> None:
+        self.completed += 1
+        self.input_tokens += input_tokens
+        self.output_tokens += output_tokens
+        self.cached_tokens += job.cached_tokens
+        if output_tokens > 1 and now_ns > job.first_token_ns:
+            self._tpot_ms.append((now_ns - job.first_token_ns) / (output_tokens - 1) / NS_PER_MS)
+
+    def end(self, now_ns: int) -> None:
+        """A request has completed or been lost."""
+        self.ended += 1
+        if now_ns > self.last_end_ns:
+            self.last_end_ns = now_ns
+        if self._progress is not None and self.ended % self._report_every == 0:
+            self._progress(self.ended, self.requests)
+
+    def metrics(self, duration_ns: int, steady_ns: float, peak_running: int, timed: bool) -> Metrics:
+        """`steady_ns` is how long the run's work would take at the rates of its steady state."""
+        duration_s = (duration_ns + self._frontend_ns) / NS_PER_S if duration_ns else 0.0
+        output_tok_s = self.output_tokens / duration_s if duration_s else 0.0
+        return Metrics(
+            requests=self.requests,
+            completed=self.completed,
+            input_tokens=self.input_tokens,
+            output_tokens=self.output_tokens,
+            duration_s=duration_s,
+            output_tok_s=output_tok_s,
+            steady_output_tok_s=self.output_tokens * NS_PER_S / steady_ns if steady_ns else output_tok_s,
+            ttft_ms=latency(self._ttft_ms),
+            tpot_ms=latency(self._tpot_ms),
+            cached_tokens=self.cached_tokens,
+            retractions=self.retractions,
+            peak_running=peak_running,
+            overloaded=timed and (self.turned_away > 0 or queue_grows(self._sent_ms, self._ttft_ms)),
+        )
+
+
+def latency(samples: Sequence[float]) -> Latency:
+    if not samples:
+        return Latency()
+    ordered = sorted(samples)
+    return Latency(fsum(ordered) / len(ordered), _quantile(ordered, 0.5), _quantile(ordered, 0.99))
+
+
+def queue_grows(sent_ms: Sequence[float], waits_ms: Sequence[float]) -> bool:
+    """Whether waits rise through the run by more than chance would make them.
+
+    By Little's law, a rise in the wait times the arrival rate is a rise in the queue. At a load of exactly
+    one, the queue wanders by about the square root of the number of arrivals.
+    """
+    count = len(waits_ms)
+    third = count // 3
+    if third < 2:
+        return False
+    early, late = (_quantile(sorted(part), 0.5) for part in (waits_ms[:third], waits_ms[-third:]))
+    span_ms = max(sent_ms) - min(sent_ms)
+    return late > 1.5 * early and (late - early) * count > max(sqrt(count), _LEAST_OVERLOAD * count) * span_ms
+
+
+def _quantile(ordered: Sequence[float], share: float) -> float:
+    """Interpolated, as by NumPy and so by SGLang's benchmark client."""
+    position = share * (len(ordered) - 1)
+    below = int(position)
+    above = min(below + 1, len(ordered) - 1)
+    return ordered[below] + (ordered[above] - ordered[below]) * (position - below)

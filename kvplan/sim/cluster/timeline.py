@@ -1,0 +1,178 @@
+"""A tier's pools and queues over time, thinned as the run goes. Thinning keeps the peaks."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from operator import add
+from typing import Final, NamedTuple
+
+from kvplan._units import NS_PER_S
+from kvplan.sim.run import Series
+from kvplan.sim.scheduler.interface import Gauges
+from kvplan.spec.server import Server
+
+_POINTS: Final = 512  # a series has up to twice as many
+_SAMPLES_KEPT: Final = 8192  # between two thinnings
+
+Columns = dict[str, Sequence[int]]  # by the name of a field of `Gauges`
+
+
+class _Quantity(NamedTuple):
+    name: str
+    unit: str
+    capacity: int | None
+    peak: Callable[[Columns], int]
+
+
+class Track:
+    """The highest value of each of some quantities, in each of at most 2 x `_POINTS` equal spans of time."""
+
+    def __init__(self) -> None:
+        self.span_ns = 1
+        self.times_ns: list[int] = []  # of the last sample in each span
+        self.rows: list[list[int]] = []
+
+    def widen(self, until_ns: int) -> None:
+        if until_ns < 2 * _POINTS * self.span_ns:
+            return
+        self.span_ns = 1 << (until_ns // (2 * _POINTS)).bit_length()
+        times_ns, rows = self.times_ns, self.rows
+        self.times_ns, self.rows = [], []
+        for time_ns, row in zip(times_ns, rows, strict=True):
+            self.add(time_ns, row)
+
+    def add(self, time_ns: int, row: list[int]) -> None:
+        if self.rows and self.times_ns[-1] // self.span_ns == time_ns // self.span_ns:
+            self.times_ns[-1] = time_ns
+            self.rows[-1] = list(map(max, self.rows[-1], row))
+        else:
+            self.times_ns.append(time_ns)
+            self.rows.append(row)
+
+    def spans(self, times_ns: list[int]) -> list[tuple[int, int]]:
+        """Widen to hold samples at these times, and split them by span, as (start, stop) indices."""
+        self.widen(times_ns[-1])
+        spans, start = [], 0
+        while start < len(times_ns):
+            stop = bisect_left(times_ns, (times_ns[start] // self.span_ns + 1) * self.span_ns, start)
+            spans.append((start, stop))
+            start = stop
+        return spans
+
+
+class Timeline:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._quantities = _quantities(server)
+        self._gauges, self._scratch, self._retractions = Track(), Track(), Track()
+        self._retracted = 0
+        self._latest: dict[int, Gauges] = {}  # of each scheduler
+        self._times_ns: list[int] = []
+        self._ranks: list[int] = []
+        self._samples: list[Gauges] = []
+        self._scratch_times_ns: list[int] = []
+        self._scratch_bytes: list[int] = []
+
+    def add(self, now_ns: int, rank: int, gauges: Gauges) -> None:
+        self._times_ns.append(now_ns)
+        self._ranks.append(rank)
+        self._samples.append(gauges)
+        if len(self._ranks) == _SAMPLES_KEPT:
+            self._thin()
+
+    def add_scratch(self, now_ns: int, scratch_bytes: int) -> None:
+        self._scratch_times_ns.append(now_ns)
+        self._scratch_bytes.append(scratch_bytes)
+
+    def add_retraction(self, now_ns: int) -> None:
+        self._retracted += 1
+        self._retractions.widen(now_ns)
+        self._retractions.add(now_ns, [self._retracted])
+
+    def series(self) -> list[Series]:
+        self._thin()
+        role, memory, track = self._server.settings.role, self._server.memory, self._gauges
+        if not track.rows:
+            return []
+        for other in (self._scratch, self._retractions):
+            other.widen(track.times_ns[-1])
+        time_s = tuple(time_ns / NS_PER_S for time_ns in track.times_ns)
+        series = [
+            Series(role, name, unit, capacity, time_s, values)
+            for (name, unit, capacity, _), values in zip(
+                self._quantities, zip(*track.rows, strict=True), strict=True
+            )
+        ]
+        fixed_bytes = memory.total_bytes - memory.free_bytes
+        gpu_bytes = tuple(fixed_bytes + size for size in self._beside_gauges(self._scratch, holds=False))
+        series.append(Series(role, "gpu_bytes", "bytes", memory.total_bytes, time_s, gpu_bytes))
+        retractions = tuple(self._beside_gauges(self._retractions, holds=True))
+        return [*series, Series(role, "retractions", "requests", None, time_s, retractions)]
+
+    def _beside_gauges(self, track: Track, holds: bool) -> list[int]:
+        """A track at the gauges' times: its highest since the time before, or so far if it `holds`."""
+        times_ns = self._gauges.times_ns
+        values = [0] * len(times_ns)
+        for time_ns, (value,) in zip(track.times_ns, track.rows, strict=True):
+            point = min(bisect_left(times_ns, time_ns), len(times_ns) - 1)
+            values[point] = max(values[point], value)
+        return list(accumulate(values, max)) if holds else values
+
+    def _thin(self) -> None:
+        times_ns = self._times_ns
+        for start, stop in self._gauges.spans(times_ns) if times_ns else ():
+            samples = self._samples[start:stop]
+            sampled = dict(zip(self._ranks[start:stop], samples, strict=True))
+            samples += [gauges for rank, gauges in self._latest.items() if rank not in sampled]
+            self._latest.update(sampled)
+            columns: Columns = dict(zip(Gauges._fields, zip(*samples, strict=True), strict=True))
+            self._gauges.add(times_ns[stop - 1], [quantity.peak(columns) for quantity in self._quantities])
+        times_ns = self._scratch_times_ns
+        for start, stop in self._scratch.spans(times_ns) if times_ns else ():
+            self._scratch.add(times_ns[stop - 1], [max(self._scratch_bytes[start:stop])])
+        self._times_ns, self._ranks, self._samples = [], [], []
+        self._scratch_times_ns, self._scratch_bytes = [], []
+
+
+def _quantities(server: Server) -> list[_Quantity]:
+    settings, capacity = server.settings, server.capacity
+    page, tokens = settings.page_size, capacity.max_total_num_tokens
+
+    def pool(name: str, unit: str, size: int, free: str, each: int = 1) -> _Quantity:
+        return _Quantity(name, unit, size // each, lambda columns: -(-(size - min(columns[free])) // each))
+
+    def queue(name: str, *fields: str) -> _Quantity:
+        return _Quantity(name, "requests", None, lambda columns: _highest_sum(columns, fields))
+
+    def kv_pages(columns: Columns) -> int:
+        unused: int = min(map(add, columns["free_tokens"], columns["evictable_tokens"]))
+        return (tokens - unused) // page
+
+    if settings.hisparse is None:
+        quantities = [_Quantity("kv_pages", "pages", tokens // page, kv_pages)]
+    else:
+        logical = settings.hisparse.host_to_device_ratio * tokens
+        host = logical + (page if server.platform.release.hisparse_host_pool_is_paged else 1)
+        quantities = [
+            pool("hisparse_logical", "pages", logical, "logical_free", page),
+            pool("hisparse_device", "pages", tokens, "device_free", page),
+            pool("hisparse_host", "pages", host, "host_free", page),
+        ]
+    if settings.radix_cache:
+        quantities.append(
+            _Quantity("cached_pages", "pages", None, lambda c: max(c["evictable_tokens"]) // page)
+        )
+    if capacity.state_slots:
+        quantities.append(pool("state_slots", "slots", capacity.state_slots, "free_state_slots"))
+    rows = capacity.table_rows or capacity.max_running_requests + capacity.extra_rows
+    quantities += [pool("request_rows", "rows", rows, "free_rows"), queue("running", "running")]
+    if settings.role == "unified":
+        return [*quantities, queue("waiting", "waiting")]
+    quantities.append(queue("waiting", "waiting", "retracted_queue"))
+    return [*quantities, queue("prealloc_queue", "prealloc_queue"), queue("transfer_queue", "transfer_queue")]
+
+
+def _highest_sum(columns: Columns, fields: tuple[str, ...]) -> int:
+    if len(fields) == 1:
+        return max(columns[fields[0]])
+    return max(map(sum, zip(*[columns[field] for field in fields], strict=True)))
