@@ -1,1 +1,39 @@
-"""The planner command. Private: not part of the API."""
+"""The planner command. Private: not part of the API.
+
+Each command is options in, one library call, one report out. What a command needs is imported when it runs.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from kvplan._errors import InputError
+from kvplan.cli.console import tell
+
+BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 2, 70, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    try:
+        _run(list(sys.argv[1:] if arguments is None else arguments))
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except InputError as error:
+        tell(f"Error: {error}")
+        sys.exit(BAD_INPUT)
+    except Exception as error:
+        if os.environ.get("KVPLAN_DEBUG"):
+            raise
+        # Python would exit 1, which a script would take for a verdict.
+        tell(f"Internal error: {type(error).__name__}: {error}\nSet KVPLAN_DEBUG=1 for details to report.")
+        sys.exit(INTERNAL_ERROR)
+    sys.exit(0)
+
+
+def _run(arguments: list[str]) -> None:
+    from kvplan.cli.command import build_app
+    from kvplan.cli.root import PLANNER
+
+    completing = "_PLANNER_COMPLETE" in os.environ
+    build_app(PLANNER, None if completing else arguments)(arguments, prog_name="planner")

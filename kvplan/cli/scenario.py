@@ -1,0 +1,51 @@
+"""From a scenario file and the options that override it to the planner's question."""
+
+from dataclasses import fields, replace
+
+from kvplan._errors import InputError
+from kvplan.cli.command import Given
+from kvplan.cli.options import GOALS, HARDWARE, SERVERS, WORKLOAD
+from kvplan.planner.scenario import Scenario
+from kvplan.workload.workload import Workload
+
+_SECTIONS = (HARDWARE, SERVERS, GOALS, *WORKLOAD)
+_LENGTHS = ("input", "output", "shared_prefix", "classes")
+_SESSIONS = ("sessions", "turns", "think_time_s", "keep_sessions_open")
+_TRACE = ("trace", "columns", "time_unit", "speedup")
+# An option also displaces the file's keys that it contradicts.
+_DISPLACES = {
+    "rate": ("concurrency",),
+    "concurrency": ("rate",),
+    "input": ("classes", *_TRACE),
+    "output": ("classes", *_TRACE),
+    "trace": (*_LENGTHS, *_SESSIONS, *_TRACE, "requests", "rate", "concurrency", "ignore_eos"),
+}
+
+
+def scenario_file(given: Given) -> str | None:
+    if "scenario" in given and "scenario_argument" in given:
+        raise InputError("There are two scenario files, an argument and --scenario. Give one.")
+    path: str | None = given.get("scenario", given.get("scenario_argument"))
+    return path
+
+
+def read_scenario(given: Given) -> Scenario:
+    scenario, path = Scenario(), scenario_file(given)
+    if path is not None:
+        from kvplan.planner import scenario_file as reader
+
+        scenario = reader.read_scenario(path)
+    displaced = {name: getattr(Workload(), name) for option in given for name in _DISPLACES.get(option, ())}
+    workload = replace(scenario.workload, **displaced | _fields_of(Workload, given))
+    return replace(scenario, **_fields_of(Scenario, given), workload=workload)
+
+
+def refuse_scenario_options(given: Given, reason: str) -> None:
+    """An option that would change nothing is a mistake to point out."""
+    for name in (*_fields_of(Scenario, given), *_fields_of(Workload, given)):
+        flag = next(option.flag for section in _SECTIONS for option in section.options if option.name == name)
+        raise InputError(f"{flag} would have no effect: {reason}.")
+
+
+def _fields_of(kind: type[Scenario] | type[Workload], given: Given) -> Given:
+    return {field.name: given[field.name] for field in fields(kind) if field.name in given}

@@ -1,0 +1,72 @@
+"""Options' values, from text. Each parser takes the text and the flag that it came with."""
+
+import math
+from collections.abc import Callable
+
+from kvplan._errors import InputError, did_you_mean
+
+
+def whole(text: str, flag: str) -> int:
+    from kvplan._quantities import parse_tokens
+
+    if text.strip().startswith("-"):
+        raise InputError(f"{flag} cannot be negative.")
+    try:
+        return parse_tokens(text, flag)
+    except InputError:
+        raise InputError(f"{flag} takes a whole number, not {text[:60]!r}.") from None
+
+
+def count(text: str, flag: str) -> int:
+    if text.strip().startswith("-") or not (number := whole(text, flag)):
+        raise InputError(f"{flag} must be at least 1, not {text[:60]!r}.")
+    return number
+
+
+def positive(text: str, flag: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise InputError(f"{flag} takes a number above 0, not {text[:60]!r}.")
+    return number
+
+
+def rate(text: str, flag: str) -> float:
+    """Benchmark clients spell a backlog as an infinite rate."""
+    return math.inf if text.strip().lower() == "inf" else positive(text, flag)
+
+
+def milliseconds(text: str, flag: str) -> float:
+    """A bare number is milliseconds."""
+    from kvplan._quantities import parse_duration_ms
+
+    if not (duration := parse_duration_ms(text, flag)):
+        raise InputError(f"{flag} must be above 0.")
+    return duration
+
+
+def seconds(text: str, flag: str) -> float:
+    """A bare number is seconds."""
+    from kvplan._quantities import parse_duration_ms
+
+    return parse_duration_ms(text, flag) / (1000 if text.strip()[-1:].isalpha() else 1)
+
+
+def output_length(text: str, flag: str) -> str:
+    if text.lower().endswith((".json", ".html", ".csv", ".png", ".svg")):
+        raise InputError(f"{flag} is the length of the model's output. To write a file, use -o {text}.")
+    return text
+
+
+def one_of(*names: str) -> Callable[[str, str], str]:
+    def parse(text: str, flag: str) -> str:
+        name = text.strip().lower().replace("-", "_").replace(" ", "_")
+        if name not in names:
+            raise InputError(
+                f"{flag} cannot be {text[:60]!r}.{did_you_mean(text, names)} It takes {', '.join(names)}."
+            )
+        return name
+
+    return parse

@@ -1,0 +1,93 @@
+"""What the pools are called, and how full each one got and can get."""
+
+from dataclasses import dataclass
+
+from kvplan.planner.answer import Answer, Bound
+from kvplan.report.text import format_amount, format_share
+from kvplan.sim.run import Series
+from kvplan.spec.failure import Role
+
+POOL_NAMES = {
+    "gpu_bytes": "GPU memory",
+    "host_ram": "host RAM",
+    "kv_pages": "KV pages",
+    "hisparse_logical": "HiSparse logical pool",
+    "hisparse_device": "HiSparse device pool",
+    "hisparse_host": "HiSparse host pool",
+    "state_slots": "state slots",
+    "request_rows": "request rows",
+}
+_SPELLINGS = {"kv": "KV", "k": "K", "cuda": "CUDA", "hisparse": "HiSparse", "nccl": "NCCL", "mtp": "MTP"}
+
+
+def part_name(key: str) -> str:
+    """The name of one entry of a GPU's budget."""
+    return " ".join(_SPELLINGS.get(word, word) for word in key.split("_")).replace("index K", "index-K")
+
+
+@dataclass(frozen=True, slots=True)
+class PoolRow:
+    role: Role
+    label: str
+    unit: str
+    capacity: int
+    peak: int | None  # in the simulated run
+    bound: Bound | None
+    exact: bool
+
+    @property
+    def demand(self) -> int:
+        return self.bound.worst_case if self.bound else self.peak or 0
+
+    @property
+    def status(self) -> str:
+        if self.bound is None or self.bound.holds:
+            return ""
+        return {"crash": "can crash", "loss": "can lose", "retraction": "can retract"}[self.bound.risk]
+
+    @property
+    def tone(self) -> str:
+        if self.bound is None or self.bound.holds:
+            return "good" if self.demand <= self.capacity else "warn"
+        return "warn" if self.bound.risk == "retraction" else "bad"
+
+    @property
+    def headroom(self) -> str:
+        if self.demand > 2 * self.capacity > 0:
+            return f"{self.demand / self.capacity:,.1f}x over"
+        return format_share(1 - self.demand / self.capacity) if self.capacity > 0 else "-"
+
+    def percent(self, value: int) -> float:
+        return round(min(100, 100 * value / self.capacity), 1) if self.capacity > 0 else 100
+
+    def amount(self, value: int | None) -> str:
+        return "-" if value is None else format_amount(value, self.unit)
+
+
+def pool_rows(answer: Answer) -> list[PoolRow]:
+    """A row for each bound, and for each pool of the run that has none."""
+    pools = [series for series in answer.timeline if series.name in POOL_NAMES and series.capacity]
+    rows = []
+    for bound in answer.bounds:
+        series = next((series for series in pools if _measures(series, bound)), None)
+        if series:
+            pools.remove(series)
+        rows.append(
+            PoolRow(bound.role, bound.label, bound.unit, bound.capacity, _peak(series), bound, bound.exact)
+        )
+    bounded = {(bound.role, bound.pool) for bound in answer.bounds}
+    for series in pools:
+        if (series.role, series.name) not in bounded:
+            label, exact = POOL_NAMES[series.name], series.name != "gpu_bytes"
+            rows.append(
+                PoolRow(series.role, label, series.unit, series.capacity or 0, _peak(series), None, exact)
+            )
+    return sorted(rows, key=lambda row: row.role == "decode")
+
+
+def _measures(series: Series, bound: Bound) -> bool:
+    return (series.role, series.name, series.unit) == (bound.role, bound.pool, bound.unit)
+
+
+def _peak(series: Series | None) -> int | None:
+    return max(series.values, default=None) if series else None

@@ -1,0 +1,173 @@
+"""An answer as one screen: the verdict, what to run, what is full, how fast it goes."""
+
+from collections.abc import Sequence
+
+from kvplan.planner.answer import Answer, Attack, Fix, ServerPlan
+from kvplan.report import wording
+from kvplan.report.pools import PoolRow, pool_rows
+from kvplan.report.screen import Screen, Span
+from kvplan.report.text import format_ms, format_rate
+from kvplan.spec.failure import Failure
+
+VERDICT_STYLES = {
+    "safe": "green",
+    "survived": "yellow",
+    "degrades": "red",
+    "crashes": "red",
+    "wont-start": "red",
+}
+TONE_STYLES = {"good": "green", "warn": "yellow", "bad": "red"}
+RUNNERS_UP = 4
+ERROR_LINES = 6  # of the engine's message; JSON and the page have them all
+
+
+def render_answer(answer: Answer) -> str:
+    screen = Screen()
+    _verdict(screen, answer)
+    for position, failure in enumerate(wording.failures_by_weight(answer)):
+        if (position == 0 and answer.verdict != "safe") or failure.kind != "retraction":
+            _failure(screen, failure, in_full=position == 0)
+    if answer.kind == "recommend":
+        _commands(screen, answer.servers, answer.router_command)
+    _pools(screen, answer)
+    _speed(screen, answer)
+    if answer.attack:
+        _attack(screen, answer.attack)
+    if answer.fix:
+        _fix(screen, answer, answer.fix)
+    _reasons(screen, answer.servers)
+    _runners_up(screen, answer)
+    _remarks(screen, answer)
+    return str(screen)
+
+
+def _verdict(screen: Screen, answer: Answer) -> None:
+    name = (wording.VERDICT_NAMES[answer.verdict], f"bold {VERDICT_STYLES[answer.verdict]}")
+    screen.say(name, (f" {wording.scope(answer)}", "bold"))
+    screen.say(wording.subject(answer))
+    if assumed := wording.assumptions(answer):
+        screen.say(
+            (", ".join(f"{name} {value}" for name, value in assumed), "dim"), lead=("Assumed: ", "dim")
+        )
+    for warning in answer.warnings:
+        screen.say(warning, lead=("Warning: ", "yellow"))
+
+
+def _failure(screen: Screen, failure: Failure, in_full: bool) -> None:
+    style = "yellow" if failure.kind == "retraction" else "red"
+    if not in_full:
+        screen.say((wording.failure_title(failure), style), lead="Also: ")
+        return
+    screen.heading(wording.failure_title(failure), f"bold {style}")
+    for line in failure.message.strip().splitlines()[:ERROR_LINES]:
+        screen.say((line, "italic"), lead=("  > ", "dim"))
+    if failure.cause:
+        screen.say(failure.cause, lead="  ")
+
+
+def _commands(screen: Screen, servers: Sequence[ServerPlan], router_command: str | None) -> None:
+    """Titles are shell comments, so that a whole block can be pasted."""
+    for server in servers:
+        screen.gap()
+        if len(servers) > 1 or server.count > 1 or server.role != "unified":
+            screen.say((f"# {wording.server_title(server)}", "dim"))
+        screen.command(server.command)
+    if router_command:
+        screen.heading("# the router", "dim")
+        screen.command(router_command)
+
+
+def _pools(screen: Screen, answer: Answer) -> None:
+    rows = pool_rows(answer)
+    for server in answer.servers:
+        screen.gap()
+        title = "pool" if server.role == "unified" else f"{server.role} pool"
+        if own := [row for row in rows if row.role == server.role]:
+            _pool_table(screen, title, own)
+        if sentence := wording.memory_sentence(server):
+            screen.say((sentence, "dim"))
+
+
+def _pool_table(screen: Screen, title: str, rows: list[PoolRow]) -> None:
+    columns: dict[str, list[Span]] = {title: [row.label for row in rows]}
+    if any(row.peak is not None for row in rows):
+        columns["this run"] = [row.amount(row.peak) for row in rows]
+    if any(row.bound for row in rows):
+        columns["worst case"] = [row.amount(row.bound.worst_case if row.bound else None) for row in rows]
+    columns["capacity"] = [row.amount(row.capacity) for row in rows]
+    columns["headroom"] = [(row.headroom, TONE_STYLES[row.tone]) for row in rows]
+    columns[""] = [_basis(row) for row in rows]
+    screen.table(list(zip(*columns.values(), strict=True)), f"<{'>' * (len(columns) - 2)}<", list(columns))
+
+
+def _basis(row: PoolRow) -> Span:
+    basis = "exact" if row.exact else "estimated"
+    return (f"{basis}, {row.status}", TONE_STYLES[row.tone]) if row.status else (basis, "dim")
+
+
+def _speed(screen: Screen, answer: Answer) -> None:
+    metrics = answer.metrics
+    figures = wording.speed_figures(answer, metrics)
+    if not figures:
+        return
+    screen.gap()
+    screen.say(wording.run_sentence(metrics))
+    screen.table([(f.name, (f.value, "bold"), f.error, (f.detail, "dim")) for f in figures], "<><<")
+    if answer.verdict == "safe":
+        for failure in answer.failures:
+            screen.say((wording.failure_title(failure), "yellow"), ". No request is lost.")
+    if metrics.overloaded:
+        screen.say(("Overloaded. ", "bold yellow"), wording.OVERLOADED)
+
+
+def _attack(screen: Screen, attack: Attack) -> None:
+    screen.heading(wording.ATTACK_TITLE, "bold yellow")
+    screen.say(attack.description, lead="  ")
+    screen.say((wording.failure_title(attack.failure), "red"), lead="  ")
+    if attack.replay_command:
+        screen.say(("# to replay it", "dim"))
+        screen.command(attack.replay_command)
+
+
+def _fix(screen: Screen, answer: Answer, fix: Fix) -> None:
+    screen.gap()
+    screen.say(("Fix: ", "bold"), ("SAFE", "bold green"), (f", and {wording.fix_cost(answer, fix)}", "bold"))
+    for sign, text in wording.diff_lines(fix):
+        style = "green" if sign == "+" else "red"
+        screen.say((text, style), lead=(f"  {sign} ", style))
+    _commands(screen, fix.servers, None)
+
+
+def _reasons(screen: Screen, servers: Sequence[ServerPlan]) -> None:
+    for server in servers:
+        if server.reasons:
+            screen.heading(wording.reasons_title(server))
+            screen.table([((flag, "cyan"), reason) for flag, reason in server.reasons.items()], "<<")
+
+
+def _runners_up(screen: Screen, answer: Answer) -> None:
+    others = wording.runners_up(answer)[:RUNNERS_UP]
+    if not others:
+        return
+    screen.heading(wording.runners_up_title(answer))
+    rows: list[Sequence[Span]] = [
+        (
+            format_rate(other.output_tok_s),
+            format_ms(other.ttft_ms),
+            format_ms(other.tpot_ms),
+            (other.verdict, VERDICT_STYLES[other.verdict]),
+            other.label,
+        )
+        for other in others
+    ]
+    errors = [(wording.error_mark(answer, quantity), "dim") for quantity in ("throughput", "ttft", "tpot")]
+    screen.table([(*errors, "", ""), *rows], ">>><<", ("tok/s", "TTFT", "TPOT", "verdict", ""))
+
+
+def _remarks(screen: Screen, answer: Answer) -> None:
+    if answer.notes:
+        screen.heading("Notes")
+        screen.bullets(answer.notes)
+    if answer.conditions:
+        screen.heading("The verdict rests on")
+        screen.bullets(answer.conditions)

@@ -1,0 +1,252 @@
+"""An answer in words. The screen, the page and the plots all say it this way."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from typing import NamedTuple
+
+from kvplan._units import format_bytes
+from kvplan.planner.answer import Alternative, Answer, Fix, FlagChange, ServerMemory, ServerPlan
+from kvplan.report.pools import POOL_NAMES, part_name
+from kvplan.report.runs import RunView
+from kvplan.report.text import counted, format_ms, format_rate, format_seconds, format_share
+from kvplan.sim.run import Metrics
+from kvplan.spec.failure import Failure
+from kvplan.spec.profile import Profile
+from kvplan.workload.traffic import Limits
+from kvplan.workload.workload import Workload
+
+VERDICT_NAMES = {
+    "safe": "SAFE",
+    "survived": "SURVIVED",
+    "degrades": "DEGRADES",
+    "crashes": "CRASHES",
+    "wont-start": "WON'T START",
+}
+ATTACK_TITLE = "Other traffic within the same limits breaks it"
+# Defaults whose option is not simply their name.
+_OPTIONS = {"think_time_s": "think-time", "session_timeout_s": "session-timeout"}
+
+
+def scope(answer: Answer) -> str:
+    """What follows the verdict's name in the first line."""
+    limits = limits_phrase(answer.limits)
+    first = next(iter(failures_by_weight(answer)), None)
+    if answer.verdict == "safe":
+        return f"for {limits}, at any load"
+    if answer.verdict == "survived":
+        return f"this run, but is not proven safe for {limits}"
+    if answer.verdict == "wont-start":
+        return f"for lack of {POOL_NAMES[first.pool]}" if first and first.pool else "with these flags"
+    when = f"after {format_seconds(first.time_s)} " if first and first.time_s else ""
+    return f"{when}with {limits}"
+
+
+def limits_phrase(limits: Limits) -> str:
+    prompts = "turns" if limits.sessions else "prompts"
+    phrase = (
+        f"{prompts} up to {limits.max_input_tokens:,} and outputs up to {limits.max_output_tokens:,} tokens"
+    )
+    if limits.sessions:
+        phrase += f", in {counted(limits.sessions, 'open session')}"
+        phrase += f" of up to {limits.max_session_tokens:,} tokens" if limits.max_session_tokens else ""
+    return phrase
+
+
+def subject(answer: Answer) -> str:
+    setup = answer.setup
+    model = setup.model.name.rstrip("/").rpartition("/")[2]
+    return f"{model} on {setup.gpus} x {setup.gpu.name}, SGLang {setup.sglang}"
+
+
+def assumptions(answer: Answer) -> list[tuple[str, str]]:
+    """Each default that was filled in, as a name and a value."""
+    return _named(answer.assumed)
+
+
+def givens(answer: Answer) -> list[tuple[str, str]]:
+    """What the user said about the traffic and its surroundings."""
+    setup, usual = answer.setup, Workload()
+    values = {field.name: getattr(setup.workload, field.name) for field in fields(usual)}
+    values = {name: value for name, value in values.items() if value != getattr(usual, name)}
+    if setup.workload.classes:
+        values["classes"] = "; ".join(
+            f"{c.weight:g} x {c.input} in, {c.output} out" for c in setup.workload.classes
+        )
+    values |= {
+        "link_gb_s": setup.link_gb_s,
+        "accept_length": setup.accept_length,
+        "faults": ", ".join(setup.faults),
+    }
+    values["profile"] = "calibrated" if setup.profile != Profile() else None
+    return _named({name: value for name, value in values.items() if name not in answer.assumed})
+
+
+def _named(values: Mapping[str, object]) -> list[tuple[str, str]]:
+    return [
+        (_OPTIONS.get(name, name).replace("_", "-"), _value(name, value))
+        for name, value in values.items()
+        if value is not None and value != ""
+    ]
+
+
+def _value(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return format_bytes(value) if name.startswith("host_ram") else f"{value:,}"
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def server_title(server: ServerPlan) -> str:
+    noun = "server" if server.role == "unified" else f"{server.role} server"
+    return f"{counted(server.count, noun)} of {counted(server.gpus, 'GPU')}"
+
+
+def memory_sentence(server: ServerPlan) -> str:
+    memory = server.memory
+    ranked = sorted(memory.gpu_bytes.items(), key=lambda part: -part[1])
+    large = [(part_name(name), size) for name, size in ranked[:4] if size]
+    rest = sum(size for _, size in ranked[4:])
+    parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in large + [("other", rest)] * bool(rest))
+    return f"{f'Each GPU: {parts}. ' if parts else ''}{scheduler_sentence(memory)}".strip()
+
+
+def scheduler_sentence(memory: ServerMemory) -> str:
+    if not memory.max_total_num_tokens:
+        return ""
+    requests = counted(memory.max_running_requests, "running request")
+    return f"Each scheduler: {memory.max_total_num_tokens:,} tokens, {requests}."
+
+
+def budget_titles(runs: Sequence[RunView]) -> list[tuple[str, ServerMemory]]:
+    return [
+        (server_title(server) + (f", {run.label}" if run.label else ""), server.memory)
+        for run in runs
+        for server in run.servers
+        if server.memory.gpu_bytes
+    ]
+
+
+def picture_subtitle(answer: Answer) -> str:
+    figures = speed_figures(answer, answer.metrics) if answer.verdict != "crashes" else []
+    speeds = [f"{figure.name} {figure.value} {figure.error}" for figure in figures]
+    return " \N{MIDDLE DOT} ".join([subject(answer), *speeds]).replace("+-", "\N{PLUS-MINUS SIGN}")
+
+
+def failures_by_weight(answer: Answer) -> list[Failure]:
+    """What decides the verdict comes first: an early retraction must not hide a later crash."""
+    rank = {"startup": 0, "crash": 0, "retraction": 2}
+    return sorted(answer.failures, key=lambda failure: (rank.get(failure.kind, 1), failure.time_s))
+
+
+def failure_title(failure: Failure) -> str:
+    what = {
+        "startup": "Start-up fails",
+        "crash": "Crash",
+        "abort": f"{counted(failure.count, 'request')} lost",
+        "stall": "Stall",
+        "timeout": f"{counted(failure.count, 'request')} timed out",
+        "retraction": counted(failure.count, "retraction"),
+    }[failure.kind]
+    if failure.role in ("prefill", "decode"):
+        what += f" on the {failure.role} server"
+    if failure.kind != "startup":
+        repeats = failure.count > 1 and failure.kind in ("abort", "timeout", "retraction")
+        what += f"{', the first' if repeats else ''} at {format_seconds(failure.time_s)}"
+    return f"{what}: {POOL_NAMES[failure.pool]}" if failure.pool else what
+
+
+def error_mark(answer: Answer, quantity: str) -> str:
+    error = answer.latency_error.get(quantity)
+    return "+-?" if error is None else f"+-{error:.0%}"
+
+
+class Figure(NamedTuple):
+    name: str
+    title: str
+    value: str
+    error: str
+    detail: str
+
+
+def speed_figures(answer: Answer, metrics: Metrics) -> list[Figure]:
+    """Each figure that the run yielded, with its measured error. Latencies are means."""
+    figures = []
+    if metrics.output_tokens:
+        steady = metrics.steady_output_tok_s > 1.05 * metrics.output_tok_s
+        detail = f"{format_rate(metrics.steady_output_tok_s)} at steady state" if steady else ""
+        rate = f"{format_rate(metrics.output_tok_s)} tok/s"
+        figures.append(Figure("output", "Output throughput", rate, error_mark(answer, "throughput"), detail))
+    latencies = (
+        ("ttft", "Time to first token", metrics.ttft_ms),
+        ("tpot", "Time per output token", metrics.tpot_ms),
+    )
+    for name, title, latency in latencies:
+        if latency.mean is not None:
+            detail = f"mean; p50 {format_ms(latency.p50)}, p99 {format_ms(latency.p99)}"
+            figures.append(
+                Figure(name.upper(), title, format_ms(latency.mean), error_mark(answer, name), detail)
+            )
+    return figures
+
+
+def run_sentence(metrics: Metrics) -> str:
+    done = "" if metrics.completed == metrics.requests else f"{metrics.completed:,} of "
+    sentence = f"{done}{counted(metrics.requests, 'request')} served in {format_seconds(metrics.duration_s)}"
+    if metrics.peak_running:
+        sentence += f", up to {metrics.peak_running:,} at once a scheduler"
+    if metrics.cached_tokens and metrics.input_tokens:
+        sentence += f", {format_share(min(1, metrics.cached_tokens / metrics.input_tokens))} cache hits"
+    return sentence
+
+
+OVERLOADED = (
+    "Requests arrive faster than they are served, so the queue and TTFT grow for as long as the run lasts."
+)
+
+
+def fix_cost(answer: Answer, fix: Fix) -> str:
+    rate = f"{format_rate(fix.metrics.output_tok_s)} tok/s, {error_mark(answer, 'throughput')}"
+    change = fix.throughput_change
+    if change is None:
+        return f"serves {rate}"
+    if abs(change) < 0.005:
+        return f"costs no throughput ({rate})"
+    return f"{'costs' if change < 0 else 'gains'} {format_share(abs(change))} of throughput ({rate})"
+
+
+def diff_lines(fix: Fix) -> Iterator[tuple[str, str]]:
+    """The fix as a diff: a sign, and a flag with its value."""
+    several = len(fix.servers) > 1
+    for change in fix.changes:
+        for sign, value in (("-", change.before), ("+", change.after)):
+            if value is not None:
+                yield sign, _spelled(change, value) + (f"  ({change.role})" if several else "")
+
+
+def _spelled(change: FlagChange, value: str) -> str:
+    if not value:
+        return change.flag
+    return f"{change.flag}{' ' if change.flag.startswith('-') else '='}{shlex.quote(value)}"
+
+
+def reasons_title(server: ServerPlan) -> str:
+    return "Why these flags" if server.role == "unified" else f"Why these {server.role} flags"
+
+
+def listed_alternatives(answer: Answer, most: int = 15) -> list[Alternative]:
+    """The fastest, and the chosen one wherever it ranks."""
+    return [one for rank, one in enumerate(answer.alternatives) if rank < most or is_chosen(answer, one)]
+
+
+def is_chosen(answer: Answer, alternative: Alternative) -> bool:
+    return alternative.commands == tuple(server.command for server in answer.servers)
+
+
+def runners_up(answer: Answer) -> list[Alternative]:
+    return [alternative for alternative in answer.alternatives if not is_chosen(answer, alternative)]
+
+
+def runners_up_title(answer: Answer) -> str:
+    return f"Runners-up, of {answer.candidates:,} weighed" if answer.candidates else "Runners-up"
