@@ -61,6 +61,7 @@ def _render(template: str, **values: Any) -> str:
     )
     environment.filters |= {
         "bytes": format_bytes,
+        "typeset": wording.typeset,
         "ms": text.format_ms,
         "rate": text.format_rate,
         "command_lines": lambda command: text.wrap_command(command, COMMAND_WIDTH),

@@ -15,5 +15,5 @@ AMBER = "#a86a00"
 RED = "#d12f3a"
 
 VERDICT_COLOURS = {"safe": GREEN, "survived": AMBER, "degrades": RED, "crashes": RED, "wont-start": RED}
-PART_COLOURS = ("#44546f", "#2b6cd5", "#7fb0f2", "#17a597", "#9a74dd", "#f0b23e", "#e8793a", "#d9669b")
+PART_COLOURS = ("#44546f", "#2b6cd5", "#4f9be8", "#17a597", "#9a74dd", "#d99a1f", "#e2683a", "#d9669b")
 OTHER_PARTS_COLOUR = "#a9b2c0"

@@ -131,7 +131,12 @@ def budget_titles(runs: Sequence[RunView]) -> list[tuple[str, ServerMemory]]:
 def picture_subtitle(answer: Answer) -> str:
     figures = speed_figures(answer, answer.metrics) if answer.verdict != "crashes" else []
     speeds = [f"{figure.name} {figure.value} {figure.error}" for figure in figures]
-    return " \N{MIDDLE DOT} ".join([subject(answer), *speeds]).replace("+-", "\N{PLUS-MINUS SIGN}")
+    return " \N{MIDDLE DOT} ".join([subject(answer), *map(typeset, speeds)])
+
+
+def typeset(text: str) -> str:
+    """The terminal keeps to ASCII; pictures and pages need not."""
+    return text.replace("+-", "\N{PLUS-MINUS SIGN}")
 
 
 def failures_by_weight(answer: Answer) -> list[Failure]:

@@ -21,7 +21,8 @@ from kvplan.report.runs import RunView, runs_of
 from kvplan.report.text import printable
 
 # In inches.
-WIDTH, MARGIN = 11.0, 0.3
+WIDTH, MARGIN = 10.8, 0.2
+TEXT_LEFT = MARGIN + 0.6  # where the axes begin
 CELL_WIDTH, CELL_HEIGHT = 5.2, 2.25
 BAR_HEIGHT = 0.5
 LINE_HEIGHT = 0.24
@@ -32,18 +33,19 @@ def render_picture(answers: Sequence[Answer], labels: Sequence[str], kind: str) 
     runs = runs_of(answers, labels)
     panels = timeline_panels(runs) + (tradeoff_panels(answers[0]) if len(answers) == 1 else [])
     bars = wording.budget_titles(runs)
-    header = 0.4 + LINE_HEIGHT * 2 * len(answers) + 0.1
+    header = 0.15 + (2 * LINE_HEIGHT + 0.08) * len(answers)
     budget = (0.85 + BAR_HEIGHT * len(bars)) * bool(bars)
     with styled():
         figure = Figure((WIDTH, header + budget + CELL_HEIGHT * ceil_div(len(panels), 2) + 0.15))
         _header(figure, answers, runs)
         if bars:
-            _budget(
-                add_axes(figure, MARGIN + 0.6, header + 0.5, WIDTH - 2 * MARGIN - 0.7, budget - 0.85), bars
-            )
+            _budget(add_axes(figure, TEXT_LEFT, header + 0.5, WIDTH - 2 * MARGIN - 0.8, budget - 0.85), bars)
         for position, panel in enumerate(panels):
             row, column = divmod(position, 2)
-            panel.draw(_cell(figure, MARGIN + column * CELL_WIDTH, header + budget + row * CELL_HEIGHT))
+            width = CELL_WIDTH * (2 if column == 0 and panel is panels[-1] else 1)
+            panel.draw(
+                _cell(figure, MARGIN + column * CELL_WIDTH, header + budget + row * CELL_HEIGHT, width)
+            )
         return encode(figure, kind)
 
 
@@ -51,8 +53,8 @@ def render_panels(title: str, subtitle: str, panels: Sequence[Panel], kind: str)
     """`panels` one below the other, at the full width."""
     with styled():
         figure = Figure((WIDTH, 1.0 + CELL_HEIGHT * len(panels) + 0.15))
-        _write(figure, MARGIN, 0.45, title, 14, INK, "bold")
-        _write(figure, MARGIN, 0.72, subtitle, 9.5, MUTED)
+        _write(figure, TEXT_LEFT, 0.45, title, 14, INK, "bold")
+        _write(figure, TEXT_LEFT, 0.72, subtitle, 9.5, MUTED)
         for row, panel in enumerate(panels):
             panel.draw(_cell(figure, MARGIN, 1.0 + row * CELL_HEIGHT, WIDTH - 2 * MARGIN))
         return encode(figure, kind)
@@ -87,7 +89,7 @@ def _write(
 
 def _header(figure: Figure, answers: Sequence[Answer], runs: Sequence[RunView]) -> None:
     for position, (answer, run, colour) in enumerate(zip(answers, runs, run_colours(runs), strict=False)):
-        top, left = 0.45 + position * (2 * LINE_HEIGHT + 0.08), MARGIN
+        top, left = 0.45 + position * (2 * LINE_HEIGHT + 0.08), TEXT_LEFT
         if len(answers) > 1:
             left = _write(figure, left, top, f"{run.label[-30:]}:", 11, colour, "bold") + 0.1
         name = wording.VERDICT_NAMES[answer.verdict]
@@ -95,7 +97,7 @@ def _header(figure: Figure, answers: Sequence[Answer], runs: Sequence[RunView]) 
             figure, left, top, name, 14 if len(answers) == 1 else 11, VERDICT_COLOURS[answer.verdict], "bold"
         )
         _write(figure, left + 0.09, top, wording.scope(answer), 11.5 if len(answers) == 1 else 10, INK)
-        _write(figure, MARGIN, top + LINE_HEIGHT, wording.picture_subtitle(answer), 9, MUTED)
+        _write(figure, TEXT_LEFT, top + LINE_HEIGHT, wording.picture_subtitle(answer), 9, MUTED)
 
 
 def _budget(axes: Axes, bars: Sequence[tuple[str, ServerMemory]]) -> None:

@@ -92,13 +92,6 @@ def legend_above(axes: Axes) -> None:
         axes.legend(list(entries.values()), list(entries), ncols=len(entries), **where, **tight)
 
 
-def short_number(value: float, _: object = None) -> str:
-    for size, letter in ((1e9, "G"), (1e6, "M")):
-        if abs(value) >= size:
-            return f"{value / size:g}{letter}"
-    return f"{value / 1000:g}k" if abs(value) >= 10_000 else f"{value:,g}"
-
-
 def time_axis(axes: Axes, end_s: float) -> None:
     """Data stays in seconds; the ticks are round in whichever unit suits the run."""
     units = ((3 * 3600, 3600.0, "h"), (300, 60.0, "min"), (1, 1.0, "s"), (0, 0.001, "ms"))
@@ -110,5 +103,7 @@ def time_axis(axes: Axes, end_s: float) -> None:
 
 
 def count_axis(axes: Axes, whole: bool = True) -> None:
-    axes.yaxis.set_major_locator(MaxNLocator(4, integer=whole, steps=[1, 2, 2.5, 5, 10]))
-    axes.yaxis.set_major_formatter(FuncFormatter(short_number))
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=whole, steps=[1, 2, 2.5, 5, 10]))
+    top = axes.get_ylim()[1]
+    size, letter = (1e6, "M") if top >= 2e6 else (1e3, "k") if top >= 5e3 else (1, "")
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value / size:,g}{letter * bool(value)}"))

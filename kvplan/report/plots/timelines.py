@@ -83,7 +83,7 @@ def _pool(view: _View, name: str, axes: Axes, title: str) -> None:
     floor = _floor([series for _, series, _ in shown]) / scale if name == "gpu_bytes" else 0
     for run, series, colour in shown:
         label = "in use" if alone else printable(run.label)
-        draw_series(axes, series, colour, label, scale, fill=0.2 if alone else 0.08)
+        draw_series(axes, series, colour, label, scale, fill=0.2 if alone else 0)
         cached = run.series(view.role, "cached_pages")
         if alone and cached and max(cached.values) and name == _cache_pool(view):
             _cache_band(axes, series, cached)
@@ -156,7 +156,7 @@ def _running(view: _View, axes: Axes, title: str) -> None:
     shown = view.having("running")
     for run, series, colour in shown:
         draw_series(
-            axes, series, colour, printable(run.label) or "running", fill=0.2 if len(shown) == 1 else 0.08
+            axes, series, colour, printable(run.label) or "running", fill=0.2 if len(view.runs) == 1 else 0
         )
     _request_axis(axes, title, [series for _, series, _ in shown])
     _mark_failures(axes, view, "running")

@@ -50,12 +50,9 @@ def _tradeoff(answer: Answer, quantity: str, axes: Axes) -> None:
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: format_ms(value) if value else "0"))
     axes.set_ylim(0, 1.15 * max(1, *(other.output_tok_s for _, other in points)))
     count_axis(axes, whole=False)
-    axes.set_ylabel(f"tok/s, {wording.error_mark(answer, 'throughput')}")
-    caption(
-        axes,
-        f"Throughput against {quantity.upper()}",
-        f"{quantity.upper()} {wording.error_mark(answer, quantity)}",
-    )
+    axes.set_ylabel(wording.typeset(f"tok/s {wording.error_mark(answer, 'throughput')}"))
+    error = wording.typeset(wording.error_mark(answer, quantity))
+    caption(axes, f"Throughput against {quantity.upper()}", f"mean {quantity.upper()} {error}")
     legend_above(axes)
 
 
