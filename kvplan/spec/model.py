@@ -34,6 +34,8 @@ class Model:
     mtp_layers: int = 0
 
     unquantized: tuple[WeightGroup, ...] = ()  # left in bf16 by a quantized checkpoint
+    unquantized_expert_layers: int = 0  # where it leaves only some layers' experts in bf16
+    scale_block: int = 0  # the side of the square of fp8 weights that shares a scale; 0 if rows do
     kv_cache_fp8: bool = False  # the checkpoint makes --kv-cache-dtype auto mean fp8_e4m3
     tied_embeddings: bool = False
     residual_streams: int = 1  # hyper-connections widen the residual
@@ -72,3 +74,8 @@ class Model:
     @property
     def kv_layers(self) -> int:
         return self.layers - self.linear_attention_layers
+
+    def format_of(self, group: WeightGroup) -> WeightFormat:
+        if group in self.unquantized:
+            return "bf16"
+        return "fp8" if self.weight_format == "w4afp8" and group != "experts" else self.weight_format

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from kvplan.spec.releases.history import before, between, changes, since
+from kvplan.spec.releases.history import before, changes, since
 
 # Where a DSA layer that reuses an earlier top-k gets no index-K storage.
 IndexElision = Literal["never", "unified_without_hisparse", "without_hisparse", "unless_hisparse_speculates"]
 # What caps --max-running-requests.
 RowCap = Literal["nothing", "estimate", "half_the_pool"]
+
+# How the indexer splits its logits by rows: not at all, at half the free memory, or at a share of it.
+LogitsBudget = Literal["none", "half_of_free", "share_of_free"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,11 @@ class SizingRules:
     hisparse_host_pool_is_paged: bool = since("0.5.13")
     no_budget_error_names_weights: bool = since("0.5.14")
 
-    prompt_logprobs_are_chunked: bool = since("1.0.1")
+    budget_pays_for_media_cache: bool = since("0.5.18")
+    decode_graphs_drop_token_table: bool = since("0.5.15")  # DSA without speculation, HiSparse or kpool
+
+    logits_budget: LogitsBudget = changes("half_of_free", {"0.5.13": "share_of_free"})
+    kpool_logits_budget: LogitsBudget = changes("none", {"0.5.21": "share_of_free"})  # sglang#37712
+    logits_pieces_alive: int = changes(2, {"1.0.1": 1})  # without kpool
+    prompt_logprobs_are_chunked: bool = since("0.5.16")
     mla_prefix_is_chunked: bool = since("0.5.9")
-    flashmla_splits_prefill: bool = between("0.5.9", "99")

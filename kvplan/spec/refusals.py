@@ -1,0 +1,211 @@
+"""The ways in which a start fails once the flags are accepted: SGLang's own words, and the way out."""
+
+import math
+
+from kvplan._units import GIB, format_bytes
+from kvplan.spec.capacity import Capacity
+from kvplan.spec.failure import WontStartError
+from kvplan.spec.model import Model
+from kvplan.spec.overheads import context_bytes, device_bytes, workspace_bytes
+from kvplan.spec.server import Memory, Platform
+from kvplan.spec.settings import Settings
+from kvplan.spec.weights import Sharding, weight_bytes
+
+_WORKING_SHARE = 0.97  # of free memory; weights beyond it leave no room for a pool and a step
+_MOST_GPUS = 1024
+_MOVABLE = {
+    "request_table": "--max-running-requests or --context-length",
+    "hisparse_tables": "--max-running-requests or --context-length",
+    "cuda_graphs": "the largest CUDA graph batch size or --context-length",
+}
+
+
+def check_layout(model: Model, settings: Settings) -> None:
+    """Tensors must split evenly."""
+    ways, tp, ep = settings.attn_tp_size, settings.tp_size, settings.ep_size
+    if not _heads_split(model, ways):
+        sizes = ", ".join(str(size) for size in range(1, 65) if _heads_split(model, size))
+        raise WontStartError(
+            f"AssertionError: {model.heads} is not divisible by {ways}",
+            cause=f"The heads of {model.name} cannot be split over {ways} GPUs. Sizes that work: {sizes}.",
+        )
+    if not model.moe_layers:
+        return
+    if model.experts % ep or tp % ep:
+        raise WontStartError(
+            "AssertionError",
+            cause=f"--ep-size {ep} must divide both the {model.experts} experts and --tp-size {tp}.",
+        )
+    block = max(model.scale_block, 1) if model.format_of("experts") == "fp8" else 1
+    if model.moe_intermediate_size % (tp // ep * block):
+        least = next(
+            n
+            for n in range(1, tp + 1)
+            if tp % n == model.moe_intermediate_size % (tp // n * block) == 0 or n == tp
+        )
+        width = model.moe_intermediate_size // (tp // ep)
+        raise WontStartError(
+            f"ValueError: The output_size of gate's and up's weight = {width} is not divisible by "
+            f"weight quantization block_n = {block}."
+            if block > 1
+            else "AssertionError",
+            cause=f"An expert of width {model.moe_intermediate_size} cannot be split over {tp // ep} GPUs. "
+            f"Use --ep-size {least}, or a smaller --tp-size.",
+        )
+
+
+def _heads_split(model: Model, ways: int) -> bool:
+    kv_heads = model.kv_heads or 1
+    return model.heads % ways == model.linear_heads % ways == 0 and 0 in (kv_heads % ways, ways % kv_heads)
+
+
+def least_gpus(platform: Platform) -> int | None:
+    """The smallest power of two of GPUs that holds the weights with room to serve, or None if none does."""
+    gpus = 1
+    while gpus <= _MOST_GPUS:
+        ways = max(
+            size for size in (1, 2, 4, 8, 16, 32, 64) if size <= gpus and _heads_split(platform.model, size)
+        )
+        weights = weight_bytes(platform.model, Sharding(gpus, ways, gpus, gpus))
+        if weights <= _WORKING_SHARE * (device_bytes(platform.gpu) - context_bytes(platform.gpu, gpus)):
+            return gpus
+        gpus *= 2
+    return None
+
+
+def check_budget(
+    settings: Settings,
+    platform: Platform,
+    loaded: dict[str, int],
+    budget_bytes: int,
+    pool_tokens: int,
+    state_slots: int,
+    state_bytes: int,
+) -> None:
+    """The weights must load, and leave some of the static fraction to the pools."""
+    has_states = platform.model.linear_attention_layers > 0
+    if pool_tokens > 0 and (state_slots > 0 or not has_states):
+        return
+    fraction = settings.mem_fraction_static
+    free = device_bytes(platform.gpu) - loaded["cuda_context"]
+    weights = loaded["weights"] + loaded["draft_weights"]
+    if weights > free:
+        raise WontStartError(
+            _out_of_memory(platform), "gpu_bytes", _too_few_gpus(settings, platform, weights)
+        )
+    least = fraction - (budget_bytes - state_bytes) / free
+    if weights > min(_WORKING_SHARE * free, free - workspace_bytes(platform.model, settings)):
+        cause = _too_few_gpus(settings, platform, weights)
+    elif state_bytes > budget_bytes > 0:
+        cause = (
+            f"The recurrent states take {format_bytes(state_bytes)}, and the weights leave the pools "
+            f"{format_bytes(budget_bytes)}. Lower --max-mamba-cache-size or --max-running-requests."
+        )
+    else:
+        cause = (
+            f"The weights take {format_bytes(weights)} of each GPU, and --mem-fraction-static {fraction:g} "
+            f"allows {format_bytes(fraction * free)} for them and the pools. Raise it above "
+            f"{math.ceil(least * 1000) / 1000:.3f}, or use more GPUs."
+        )
+    raise WontStartError(_no_budget(settings, platform, least), "gpu_bytes", cause)
+
+
+def _no_budget(settings: Settings, platform: Platform, least_fraction: float) -> str:
+    if not platform.release.no_budget_error_names_weights:
+        return "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static."
+    return (
+        "ValueError: Loaded weights leave no GPU memory for the KV cache under "
+        f"--mem-fraction-static={settings.mem_fraction_static}. "
+        f"Raise --mem-fraction-static above {math.ceil(least_fraction * 1000) / 1000:.3f}"
+    )
+
+
+def _too_few_gpus(settings: Settings, platform: Platform, weights: int) -> str:
+    model, gpu, least = platform.model, platform.gpu, least_gpus(platform)
+    facts = (
+        f"On {settings.tp_size} x {gpu.name} the weights take {format_bytes(weights)} of each GPU's "
+        f"{format_bytes(device_bytes(gpu))}."
+    )
+    if least is None:
+        return f"{facts} No number of {gpu.name} holds {model.name}: choose a larger GPU."
+    if least > settings.tp_size:
+        return f"{facts} {model.name} needs at least {least} {gpu.name} (--tp-size {least})."
+    if settings.attn_dp_size > 1:
+        return f"{facts} Attention DP copies the attention weights to every rank: narrow it, or add GPUs."
+    return f"{facts} With these flags {model.name} needs at least {2 * settings.tp_size} {gpu.name}."
+
+
+def _out_of_memory(platform: Platform) -> str:
+    total = device_bytes(platform.gpu) / GIB
+    return f"torch.OutOfMemoryError: CUDA out of memory. GPU 0 has a total capacity of {total:.2f} GiB"
+
+
+def check_capacity(settings: Settings, capacity: Capacity) -> None:
+    """The pools must hold one request."""
+    if capacity.max_total_num_tokens <= 0:
+        raise WontStartError(
+            "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.",
+            "kv_pages",
+            f"--max-total-tokens is below one page. Raise it to at least {settings.page_size}.",
+        )
+    if capacity.max_running_requests > 0:
+        return
+    if capacity.state_slots < capacity.state_slots_per_request:
+        raise WontStartError(
+            "RuntimeError: Hybrid (mamba/linear-attention) state cache is too small to serve any requests.",
+            "state_slots",
+            f"A request takes {capacity.state_slots_per_request} state slots, and each scheduler has "
+            f"{capacity.state_slots}. Raise --max-mamba-cache-size or --mamba-full-memory-ratio.",
+        )
+    raise WontStartError(
+        "AssertionError: max_running_request is zero",
+        "request_rows",
+        f"No scheduler gets a request row. Raise --max-running-requests to at least {settings.attn_dp_size}, "
+        "and --max-total-tokens to at least 2.",
+    )
+
+
+def check_memory(settings: Settings, platform: Platform, memory: Memory, ranks: int) -> None:
+    """What is allocated after the sizing must fit too, on the GPU and on the host."""
+    if memory.free_bytes < 0:
+        raise _overflow(platform, memory)
+    if memory.host_bytes_per_node > memory.host_available_bytes:
+        raise _host_overflow(settings, platform, memory, ranks)
+
+
+def _overflow(platform: Platform, memory: Memory) -> WontStartError:
+    parts, short = memory.gpu_bytes, -memory.free_bytes
+    message = _out_of_memory(platform)
+    if short <= parts.get("cuda_graphs", 0):
+        message = "Exception: Capture cuda graph failed: CUDA out of memory."
+    largest = max(_MOVABLE, key=lambda part: parts.get(part, 0))
+    cause = f"The pools, tables and CUDA graphs need {format_bytes(short)} more than the GPU has."
+    pools = sum(parts.get(part, 0) for part in ("kv_pool", "index_k", "draft_kv_pool"))
+    ways = ["lower --mem-fraction-static or --max-total-tokens" if short < pools else "add GPUs"]
+    if 2 * parts[largest] > short:
+        ways.append(
+            f"lower {_MOVABLE[largest]} ({largest.replace('_', ' ')}: {format_bytes(parts[largest])})"
+        )
+    way_out = ", or ".join(ways)
+    return WontStartError(message, "gpu_bytes", f"{cause} {way_out[0].upper()}{way_out[1:]}.")
+
+
+def _host_overflow(settings: Settings, platform: Platform, memory: Memory, ranks: int) -> WontStartError:
+    per_rank, available = memory.host_bytes_per_node / ranks, memory.host_available_bytes
+    offered = available / ranks if platform.release.host_check_counts_ranks else available
+    message = "Killed"  # each rank passes SGLang's check alone, and together they exhaust the node
+    if per_rank > offered:
+        message = (
+            f"ValueError: Not enough host memory available. Requesting {per_rank / 1e9:.2f} GB "
+            f"but only have {offered / 1e9:.2f} GB free."
+        )
+    flag = "--hicache-size" if settings.hicache_size_gb else "--hicache-ratio"
+    if settings.hisparse:
+        flag = "host_to_device_ratio or --max-total-tokens"
+    return WontStartError(
+        message,
+        "host_ram",
+        f"Each of the node's {ranks} ranks pins {format_bytes(per_rank)}: "
+        f"{format_bytes(memory.host_bytes_per_node)} of the {format_bytes(available)} that can be pinned. "
+        f"Lower {flag}, or give --host-ram if the node has more.",
+    )

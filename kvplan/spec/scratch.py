@@ -1,0 +1,295 @@
+"""The GPU memory that one step takes and gives back. No pool and no budget of SGLang's accounts for it.
+
+A prefill is a pair: the new tokens of one request in this batch, and its whole length once they are in.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvplan._units import ceil_div, round_down, round_up
+from kvplan.spec.activations import (
+    Activations,
+    activations_of,
+    decode_step_bytes,
+    most_prefill_tokens,
+    rows_per_request,
+)
+from kvplan.spec.overheads import graph_requests
+from kvplan.spec.releases.sizing import LogitsBudget
+from kvplan.spec.server import Server
+from kvplan.spec.workspace import (
+    INDEX_PAGE_KEYS,
+    UNSPLIT_LOGITS_ELEMENTS,
+    engine_logits_bytes,
+    indexer_peak_bytes,
+    indexer_shape,
+    key_columns,
+    logits_bytes,
+    logits_row_multiple,
+)
+
+Prefill = tuple[int, int]
+
+PARTS = ("activations", "indexer_logits", "prompt_logprobs", "allocator_slack")
+_SLACK_DIVISOR = 4  # PyTorch's cache strands about a quarter as much again in split blocks
+_EXPANDED_KEYS = 128 * 1024  # SGLANG_MAX_KV_CHUNK_CAPACITY
+_LOGPROB_CHUNK_ROWS = 2048
+
+
+class _Batch(NamedTuple):
+    requests: int
+    tokens: int
+    context_tokens: int  # a shared prefix counts once for each request
+    longest_tokens: int
+    key_columns: int
+    gathered_tokens: int  # over all attention-DP ranks
+    logprob_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Costs:
+    server: Server
+    tensors: Activations
+    free_bytes: int
+    budget: LogitsBudget
+    pieces_alive: int
+
+
+_COSTS: dict[int, _Costs] = {}  # by identity: an entry keeps its server alive, and hashing one is slow
+
+
+def prefill_scratch(
+    server: Server,
+    prefills: Iterable[Prefill],
+    *,
+    logprob_tokens: int = 0,
+    gathered_tokens: int | None = None,
+    bounded_indexer: bool = False,
+) -> dict[str, int]:
+    """The peak of one prefill step, by part. A request that only decodes in it is (1, its length).
+
+    `logprob_tokens` of the new tokens want their logprobs. `gathered_tokens` are the new tokens of all
+    attention-DP ranks, by default as many on each as here. `bounded_indexer` prices `kvplan.kernels`'
+    streaming indexer in place of the engine's.
+    """
+    batch = _batch(server, prefills, logprob_tokens, gathered_tokens)
+    return _by_part(_prefill_parts(_costs(server), batch, bounded_indexer))
+
+
+def prefill_scratch_bytes(
+    server: Server,
+    prefills: Iterable[Prefill],
+    *,
+    logprob_tokens: int = 0,
+    gathered_tokens: int | None = None,
+    bounded_indexer: bool = False,
+) -> int:
+    """The sum of `prefill_scratch`. The step runs out of memory if it exceeds `Memory.free_bytes`."""
+    batch = _batch(server, prefills, logprob_tokens, gathered_tokens)
+    return sum(_prefill_parts(_costs(server), batch, bounded_indexer))
+
+
+def decode_scratch(server: Server, requests: int, longest_tokens: int) -> dict[str, int]:
+    """The peak of one decode step, by part. A batch that replays a graph allocates only to sample."""
+    model, settings, tensors = server.platform.model, server.settings, _costs(server).tensors
+    rows = requests * rows_per_request(settings)
+    if requests <= graph_requests(settings, server.capacity.table_rows):
+        peak, logits, table = 4 * model.vocab_size * rows, 0, 0
+    else:
+        attention, logits, mlp, head = decode_step_bytes(model, settings, tensors, requests, longest_tokens)
+        peak = max(attention + logits, mlp, head)
+        table = 4 * rows * longest_tokens
+    return _by_part((peak + table - logits, logits, 0, peak // _SLACK_DIVISOR))
+
+
+def worst_prefill_batch(server: Server, longest_tokens: int) -> list[Prefill]:
+    """The batch that comes closest to `worst_scratch`: full, and of as many long cache hits as are let in."""
+    if server.settings.role == "decode":
+        return []
+    settings, page = server.settings, server.settings.page_size
+    longest = _longest(server, longest_tokens)
+    tokens = min(most_prefill_tokens(settings, longest), server.capacity.max_total_num_tokens)
+    requests = _most_prefills(server, tokens)
+    if settings.radix_cache:
+        pages, spare = divmod(ceil_div(tokens, page), requests)
+        return [(min((pages + (n < spare)) * page, longest), longest) for n in range(requests)]
+    # Without a cache, only the one chunked request brings earlier tokens. The rest are whole prompts.
+    last_chunk = min(max(tokens - (requests - 1) * round_down(longest, page), page), longest, tokens)
+    if settings.chunked_prefill_size is None:
+        last_chunk = longest
+    batch, left = [(last_chunk, longest)], tokens - round_up(last_chunk, page)
+    while left > 0 and len(batch) < requests:
+        batch.append((min(left, longest), min(left, longest)))
+        left -= round_up(batch[-1][0], page)
+    return batch
+
+
+def worst_scratch(
+    server: Server, longest_tokens: int, prompt_logprobs: bool = False, *, bounded_indexer: bool = False
+) -> dict[str, int]:
+    """By part, no less than any step takes while no request, output included, exceeds `longest_tokens`."""
+    settings, costs = server.settings, _costs(server)
+    longest = _longest(server, longest_tokens)
+    steps = []
+    if settings.role != "decode":
+        for length in {longest, min(longest, server.platform.model.index_topk or longest)}:
+            batch = _largest_batch(server, length, prompt_logprobs)
+            steps.append(_by_part(_prefill_parts(costs, batch, bounded_indexer, at_most=True)))
+    if settings.role != "prefill":
+        running = _most_running(server)
+        in_graph = min(running, graph_requests(settings, server.capacity.table_rows))
+        steps += [decode_scratch(server, requests, longest) for requests in (running, in_graph)]
+    return max(steps, key=lambda parts: sum(parts.values()))
+
+
+def _costs(server: Server) -> _Costs:
+    if (costs := _COSTS.get(id(server))) is None:
+        model, release = server.platform.model, server.platform.release
+        pooled = model.index_kpool > 1
+        if len(_COSTS) >= 64:
+            _COSTS.clear()
+        costs = _COSTS[id(server)] = _Costs(
+            server,
+            activations_of(model, server.platform.gpu, server.settings),
+            max(server.memory.free_bytes, 0),
+            release.kpool_logits_budget if pooled else release.logits_budget,
+            1 if pooled else release.logits_pieces_alive,
+        )
+    return costs
+
+
+def _by_part(sizes: tuple[int, int, int, int]) -> dict[str, int]:
+    return {part: size for part, size in zip(PARTS, sizes, strict=True) if size}
+
+
+def _batch(server: Server, prefills: Iterable[Prefill], logprob_tokens: int, gathered: int | None) -> _Batch:
+    kpool = server.platform.model.index_kpool
+    requests = tokens = context = longest = columns = 0
+    for new_tokens, length in prefills:
+        requests += 1
+        tokens += new_tokens
+        context += length
+        columns += length if kpool == 1 else key_columns(length, kpool)
+        if length > longest:
+            longest = length
+    if gathered is None:
+        gathered = tokens * server.settings.attn_dp_size
+    return _Batch(requests, tokens, context, longest, columns, gathered, logprob_tokens)
+
+
+def _longest(server: Server, longest_tokens: int) -> int:
+    return max(1, min(longest_tokens, server.settings.context_length, server.capacity.max_total_num_tokens))
+
+
+def _most_running(server: Server) -> int:
+    """Each holds a row, and a page of its own."""
+    pages = server.capacity.max_total_num_tokens // server.settings.page_size
+    return max(1, min(server.capacity.max_running_requests, pages))
+
+
+def _most_prefills(server: Server, tokens: int) -> int:
+    """The chunk is charged in whole pages, so the shortest suffix still takes one."""
+    settings = server.settings
+    by_pages = ceil_div(tokens, settings.page_size if server.platform.release.has_disaggregation else 1)
+    return min(by_pages, _most_running(server), settings.prefill_max_requests or tokens)
+
+
+def _largest_batch(server: Server, longest: int, prompt_logprobs: bool) -> _Batch:
+    """Each figure at its own maximum, whether or not one batch can reach them all."""
+    settings, pool = server.settings, server.capacity.max_total_num_tokens
+    kpool = server.platform.model.index_kpool
+    tokens = min(most_prefill_tokens(settings, longest), pool)
+    requests = _most_prefills(server, tokens)
+    tokens = min(tokens, requests * longest)
+    if settings.mixed_chunk:  # every running request adds a token, and its whole context
+        requests = _most_running(server)
+        tokens += requests
+    context = requests * longest
+    if not settings.radix_cache:  # nothing is shared, so the pool holds every context
+        context = min(context, pool * (settings.hisparse.host_to_device_ratio if settings.hisparse else 1))
+        if not (settings.mixed_chunk or settings.streaming_sessions):
+            context = min(context, longest + tokens)
+    columns = requests * key_columns(longest, kpool)
+    columns = min(columns, context // kpool + (kpool > 1) * requests * INDEX_PAGE_KEYS)
+    gathered = tokens * settings.attn_dp_size
+    return _Batch(requests, tokens, context, longest, columns, gathered, tokens * prompt_logprobs)
+
+
+def _prefill_parts(
+    costs: _Costs, batch: _Batch, bounded_indexer: bool, at_most: bool = False
+) -> tuple[int, int, int, int]:
+    """In the order of `PARTS`. With `at_most`, the sum grows with every figure of the batch."""
+    server, tensors, tokens = costs.server, costs.tensors, batch.tokens
+    model, ranks = server.platform.model, server.settings.attn_dp_size
+    resident = tokens * tensors.resident
+    row_bytes = tensors.head + ranks * tensors.head_gathered
+    layer = max(
+        _attention_bytes(costs, batch), batch.gathered_tokens * tensors.mlp, batch.requests * row_bytes
+    )
+    # The step's copy of its requests' rows of `req_to_token`.
+    table = 4 * batch.context_tokens
+    peak, logits = layer, 0
+    if model.attention == "dsa":
+        table += 4 * batch.requests * batch.longest_tokens
+        if batch.longest_tokens > model.index_topk:
+            inputs = tokens * tensors.indexer + (model.index_head_dim + 4) * batch.key_columns
+            cached = table + resident + max(layer, inputs) + (resident + layer) // _SLACK_DIVISOR
+            logits = _logits_bytes(costs, batch, cached, bounded_indexer, at_most)
+            peak = max(layer, inputs + logits)
+    logprobs = 0
+    if rows := batch.logprob_tokens:
+        if server.platform.release.prompt_logprobs_are_chunked and ranks == 1:
+            rows = min(rows, _LOGPROB_CHUNK_ROWS)
+        logprobs = max(0, (rows + batch.requests) * row_bytes - peak)
+    return table + resident + peak - logits, logits, logprobs, (resident + layer) // _SLACK_DIVISOR
+
+
+def _attention_bytes(costs: _Costs, batch: _Batch) -> int:
+    platform, tensors, tokens = costs.server.platform, costs.tensors, batch.tokens
+    model, context = platform.model, batch.context_tokens
+    direct = tokens * tensors.prefill_attention + tensors.attention_fixed + context * tensors.dequantized_key
+    if model.attention == "gqa":
+        return direct
+    if model.attention == "dsa":  # a batch of short requests needs no selection, and runs as plain attention
+        if batch.longest_tokens > model.index_topk:
+            return direct
+        keys = min(context, _EXPANDED_KEYS)
+    elif platform.release.mla_prefix_is_chunked:
+        # Prefixes are expanded a piece at a time, and part of one piece outlives the making of the next.
+        beyond = max(context - _EXPANDED_KEYS, 0)
+        keys = min(context, _EXPANDED_KEYS + tokens) + min(beyond, _EXPANDED_KEYS) * 2 // 3
+    else:
+        keys = tokens
+    return max(direct, tokens * tensors.expanded_attention + keys * tensors.expanded_key)
+
+
+def _logits_bytes(costs: _Costs, batch: _Batch, cached_bytes: int, bounded: bool, at_most: bool) -> int:
+    """`cached_bytes` is what PyTorch already holds for this step, which the driver does not count as free."""
+    model, rows, keys = costs.server.platform.model, batch.tokens, batch.key_columns
+    heads, kpool = model.index_heads, model.index_kpool
+    if bounded:
+        return indexer_peak_bytes(
+            indexer_shape(
+                [(rows, batch.longest_tokens)], heads, model.index_head_dim, model.index_topk, kpool
+            )
+        )
+    budget = _logits_budget(costs, 0 if at_most else cached_bytes)
+    if not at_most or budget is None:
+        return engine_logits_bytes(rows, keys, heads, budget, kpool=kpool, pieces_alive=costs.pieces_alive)
+    # A smaller batch may be cut more awkwardly, so allow each piece the most padding that any can have.
+    row_padding = logits_bytes(logits_row_multiple(heads), keys, heads)
+    piece = max(budget, 4 * UNSPLIT_LOGITS_ELEMENTS) + 4 * 512 * rows + row_padding
+    whole = logits_bytes(rows, keys, heads) + (costs.pieces_alive - 1) * row_padding
+    return min(whole, costs.pieces_alive * piece)
+
+
+def _logits_budget(costs: _Costs, cached_bytes: int) -> int | None:
+    """Mirrors `_should_chunk_mqa_logits` and `_get_mqa_logits_budget_bytes`."""
+    settings, total = costs.server.settings, costs.server.memory.total_bytes
+    if costs.budget == "none":
+        return None
+    if costs.budget == "half_of_free":
+        return max(costs.free_bytes - cached_bytes, 0) * 49 // 100  # the rest of the half goes to padding
+    room = min(costs.free_bytes, total * (1 - settings.mem_fraction_static))
+    return int(min(settings.logits_free_memory_fraction * room, 0.3 * total))

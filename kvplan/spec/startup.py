@@ -1,0 +1,147 @@
+"""A server's start, as SGLang goes through it: load the weights, size the pools, capture the graphs."""
+
+from kvplan._units import GIB, MIB, round_down
+from kvplan.spec import overheads, pools, refusals
+from kvplan.spec.activations import Activations, activations_of, most_prefill_tokens
+from kvplan.spec.capacity import Capacity, capacity_for
+from kvplan.spec.flags import Flags
+from kvplan.spec.resolve import resolve
+from kvplan.spec.server import Memory, Platform, Server
+from kvplan.spec.settings import Settings
+from kvplan.spec.weights import draft_weight_bytes, sharding_of, weight_bytes
+
+_MEDIA_CACHE_BYTES = 100 * MIB  # SGLANG_VLM_CACHE_SIZE_MB
+_HOST_RESERVE_BYTES = 10 * GIB  # SGLang leaves this much RAM unpinned
+_HOST_BYTES_PER_RANK = 4 * GIB  # a scheduler process before its pools
+
+# How far each estimate may fall short. docs/memory.md gives the evidence.
+_WEIGHTS_ERROR, _MEASURED_WEIGHTS_ERROR = 0.02, 0.003
+_CONTEXT_ERROR, _MEASURED_CONTEXT_ERROR = 0.5, 0.1
+_OVERHEAD_ERROR = 0.35  # of graphs and workspaces
+_ACTIVATIONS_ERROR = 0.35  # of a full chunk's, on top of the allocator's slack
+_LEAST_MARGIN_SHARE = 0.005  # of the GPU
+
+
+def start_server(flags: Flags, platform: Platform) -> Server:
+    """Raises WontStartError where SGLang would refuse the flags or run out of memory."""
+    return size_server(flags, resolve(flags, platform), platform)
+
+
+def size_server(flags: Flags, settings: Settings, platform: Platform) -> Server:
+    """The second half of `start_server`, for settings that are already resolved."""
+    model, release = platform.model, platform.release
+    refusals.check_layout(model, settings)
+    loaded = loaded_bytes(settings, platform)
+    cell = pools.cell_of(model, settings, release)
+    budget = _budget_bytes(settings, platform, loaded)
+    slots, state_bytes = pools.state_pool(model, settings, release, max(budget, 0))
+    pool_tokens = round_down((budget - state_bytes) // cell.budgeted, settings.page_size)
+    refusals.check_budget(settings, platform, loaded, budget, pool_tokens, slots, state_bytes)
+    capacity = capacity_for(settings, release, pool_tokens, slots)
+    refusals.check_capacity(settings, capacity)
+
+    tensors = activations_of(model, platform.gpu, settings)
+    parts = loaded | _pool_bytes(settings, platform, cell, capacity) | {"state_pool": state_bytes}
+    parts |= _overhead_bytes(settings, platform, tensors, capacity)
+    error = _budget_error_bytes(platform, loaded)
+    certain_bytes = budget - error - pools.state_pool(model, settings, release, max(budget - error, 0))[1]
+    unspent = (pool_tokens - capacity.max_total_num_tokens) * cell.budgeted
+    ranks = ranks_per_node(settings, platform)
+    memory = Memory(
+        total_bytes=overheads.device_bytes(platform.gpu),
+        gpu_bytes={part: size for part, size in parts.items() if size},
+        margin_bytes=_pool_margin(settings, cell, capacity, error, unspent)
+        + _overhead_margin(settings, platform, tensors, parts),
+        estimated_pool_tokens=pool_tokens,
+        certain_pool_tokens=round_down(max(certain_bytes, 0) // cell.budgeted, settings.page_size),
+        kv_bytes_per_token=cell.kv + cell.index_k + cell.draft,
+        host_bytes_per_node=ranks
+        * pools.host_pool_bytes(settings, release, cell, capacity.max_total_num_tokens),
+        host_available_bytes=max(
+            platform.host_ram_bytes - _HOST_RESERVE_BYTES - ranks * _HOST_BYTES_PER_RANK, 0
+        ),
+    )
+    refusals.check_memory(settings, platform, memory, ranks)
+    return Server(platform, flags, settings, capacity, memory)
+
+
+def loaded_bytes(settings: Settings, platform: Platform) -> dict[str, int]:
+    """What one GPU holds before the pools are sized: `cuda_context`, `weights` and `draft_weights`."""
+    model, profile, sharding = platform.model, platform.profile, sharding_of(settings)
+    weights = weight_bytes(model, sharding, platform.release.shared_indexers_drop_weights)
+    context = overheads.context_bytes(platform.gpu, settings.tp_size) - profile.free_at_start_offset_bytes
+    return {
+        "weights": int(weights * profile.weights_scale),
+        "draft_weights": draft_weight_bytes(model, sharding) if pools.has_draft_model(settings) else 0,
+        "cuda_context": context,
+    }
+
+
+def ranks_per_node(settings: Settings, platform: Platform) -> int:
+    gpus = settings.tp_size * settings.dp_size
+    return min(max(gpus // settings.nnodes, 1), platform.gpu.gpus_per_node)
+
+
+def _budget_bytes(settings: Settings, platform: Platform, loaded: dict[str, int]) -> int:
+    """The fraction is of the memory free before loading. Mirrors `_profile_available_bytes`."""
+    release = platform.release
+    free_at_start = overheads.device_bytes(platform.gpu) - loaded["cuda_context"]
+    media = _MEDIA_CACHE_BYTES * (platform.model.multimodal and release.budget_pays_for_media_cache)
+    spent = loaded["weights"] + loaded["draft_weights"] * release.budget_pays_for_draft + media
+    return int(free_at_start * settings.mem_fraction_static) - spent
+
+
+def _pool_bytes(
+    settings: Settings, platform: Platform, cell: pools.Cell, capacity: Capacity
+) -> dict[str, int]:
+    slots = capacity.max_total_num_tokens + settings.page_size  # one page takes padded tokens' writes
+    logical_slots = cell.host_ratio * capacity.max_total_num_tokens + settings.page_size
+    return {
+        "kv_pool": slots * cell.kv,
+        "index_k": logical_slots * cell.index_k,
+        "draft_kv_pool": logical_slots * cell.draft,
+        "request_table": pools.request_table_bytes(settings, platform.release, capacity),
+        "hisparse_tables": pools.hisparse_table_bytes(platform.model, settings, capacity),
+    }
+
+
+def _overhead_bytes(
+    settings: Settings, platform: Platform, tensors: Activations, capacity: Capacity
+) -> dict[str, int]:
+    model, requests = platform.model, overheads.graph_requests(settings, capacity.table_rows)
+    graphs = overheads.decode_graph_bytes(model, settings, platform.release, tensors, requests)
+    graphs += overheads.prefill_graph_bytes(model, settings, tensors)
+    return {
+        "workspaces": overheads.workspace_bytes(model, settings),
+        "cuda_graphs": int(graphs * platform.profile.cuda_graphs_scale),
+    }
+
+
+def _budget_error_bytes(platform: Platform, loaded: dict[str, int]) -> int:
+    profile = platform.profile
+    weights = _WEIGHTS_ERROR if profile.weights_scale == 1 else _MEASURED_WEIGHTS_ERROR
+    context = _MEASURED_CONTEXT_ERROR if profile.free_at_start_offset_bytes else _CONTEXT_ERROR
+    # A draft's own embedding and head may still be loaded when free memory is read.
+    return int(
+        weights * loaded["weights"] + context * abs(loaded["cuda_context"]) + loaded["draft_weights"] / 2
+    )
+
+
+def _pool_margin(settings: Settings, cell: pools.Cell, capacity: Capacity, error: int, unspent: int) -> int:
+    """An error in the budget moves the pool, not the free memory, unless --max-total-tokens pins it."""
+    growth_tokens = error // cell.budgeted
+    if settings.max_total_tokens is not None:
+        growth_tokens = min(growth_tokens, settings.max_total_tokens - capacity.max_total_num_tokens)
+    return max(min(error, unspent), growth_tokens * (cell.allocated - cell.budgeted))
+
+
+def _overhead_margin(
+    settings: Settings, platform: Platform, tensors: Activations, parts: dict[str, int]
+) -> int:
+    tokens = 0 if settings.role == "decode" else most_prefill_tokens(settings, settings.context_length)
+    per_token = tensors.resident + max(tensors.prefill_attention, settings.attn_dp_size * tensors.mlp)
+    return int(
+        _LEAST_MARGIN_SHARE * overheads.device_bytes(platform.gpu)
+        + _OVERHEAD_ERROR * (parts["workspaces"] + parts["cuda_graphs"])
+        + _ACTIVATIONS_ERROR * tokens * per_token
+    )
