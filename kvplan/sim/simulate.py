@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from kvplan.sim.cluster.cluster import Cluster, Observe, Options
+from kvplan.sim.cluster.cluster import Cluster, MakeStepTimes, Observe, Options
 from kvplan.sim.cluster.tally import Progress
 from kvplan.sim.run import Run
-from kvplan.sim.steptime.parameters import FITTED, Parameters
+from kvplan.sim.steptime.steps import StepTimes
 from kvplan.spec.failure import FailureKind
 from kvplan.spec.server import Deployment
 from kvplan.workload.traffic import Traffic
@@ -19,13 +19,14 @@ def simulate(
     progress: Progress | None = None,
     stop_on: Collection[FailureKind] = (),
     observe: Observe | None = None,
-    fit: Parameters = FITTED,
+    step_times: MakeStepTimes = StepTimes,
     leap: bool = True,
 ) -> Run:
     """Run until every request has ended, the rest stall, a server dies, or a failure in `stop_on` occurs.
 
     `progress` is called with (requests ended, requests); an exception that it raises stops the run.
     `observe` is called once for each scheduler, and may return an observer of that scheduler's allocator.
+    `step_times` makes each tier's step-time model.
     Without `leap`, decode steps are taken one by one, to the same result.
     """
-    return Cluster(deployment, traffic, Options(timeline, progress, stop_on, observe, fit, leap)).run()
+    return Cluster(deployment, traffic, Options(timeline, progress, stop_on, observe, step_times, leap)).run()

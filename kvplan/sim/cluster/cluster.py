@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
-from kvplan._units import NS_PER_MS
 from kvplan.sim.cluster import failures
 from kvplan.sim.cluster.clients import CLIENTS, Service
 from kvplan.sim.cluster.clock import Clock
@@ -23,13 +22,15 @@ from kvplan.sim.run import Run
 from kvplan.sim.scheduler.base import Scheduler
 from kvplan.sim.scheduler.build import make_scheduler
 from kvplan.sim.scheduler.interface import AllocationObserver
-from kvplan.sim.steptime.parameters import NETWORK_EFFICIENCY, Parameters
+from kvplan.sim.steptime.parameters import NETWORK_EFFICIENCY
 from kvplan.sim.steptime.steps import StepTimes
 from kvplan.spec.failure import FailureKind
-from kvplan.spec.server import Deployment, Server, Tier
+from kvplan.spec.server import Deployment, Platform, Server, Tier
+from kvplan.spec.settings import Settings
 from kvplan.workload.traffic import Traffic
 
 Observe = Callable[[Server], AllocationObserver | None]
+MakeStepTimes = Callable[[Platform, Settings, float | None], StepTimes]  # the last is the accept length
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +41,7 @@ class Options:
     progress: Progress | None
     stop_on: Collection[FailureKind]
     observe: Observe | None
-    fit: Parameters
+    step_times: MakeStepTimes
     leap: bool
 
 
@@ -52,13 +53,18 @@ class Cluster(Service):
         self._traffic = traffic
         self._options = options
         self._clock = Clock()
-        frontend_ns = round(options.fit.frontend_ms * NS_PER_MS)
+        tiers = sorted(deployment.tiers, key=lambda tier: tier.server.settings.role != "prefill")
+        times = [
+            options.step_times(tier.server.platform, tier.server.settings, deployment.accept_length)
+            for tier in tiers
+        ]
+        frontend_ns = times[0].frontend_ns
         tally = Tally(len(traffic.requests), frontend_ns, options.progress)
         self._ledger = Ledger(tally, Failures(options.stop_on), SteadyWindow(self._work_done))
         self.sites: list[Site] = []
         self._replicas: list[list[Replica]] = []  # of each site
-        for tier in sorted(deployment.tiers, key=lambda tier: tier.server.settings.role != "prefill"):
-            self._add_tier(tier)
+        for tier, its_times in zip(tiers, times, strict=True):
+            self._add_tier(tier, its_times)
         self._home = self.sites[-1]
         self.schedulers = len(self._home.ranks)
         self._ledger.clients = CLIENTS[traffic.arrivals](traffic, self._clock, self, frontend_ns)
@@ -71,7 +77,7 @@ class Cluster(Service):
             clock.now_ns = ledger.tally.last_end_ns  # timers that nobody waited for rang later
             self._report_stall()
         except RunEnded:
-            pass
+            self._sample_all()
         timed = self._traffic.arrivals == "timed"
         steady_ns = ledger.window.replica_ns(saturated=not timed) / len(self._replicas[-1])
         metrics = ledger.tally.metrics(clock.now_ns, steady_ns, self._home.peak_running, timed)
@@ -97,15 +103,16 @@ class Cluster(Service):
         self._ledger.dequeue(job, now_ns, False)
         self._ledger.lose(job, failure, "session", now_ns)
 
-    def _add_tier(self, tier: Tier) -> None:
+    def _add_tier(self, tier: Tier, times: StepTimes) -> None:
         server, deployment, options = tier.server, self._deployment, self._options
         replicas, width = tier.count * server.settings.dp_size, server.settings.attn_dp_size
+        timeline = Timeline(server) if options.timeline else None
         site = Site(
             server,
-            StepTimes(server.platform, server.settings, options.fit, deployment.accept_length),
+            times,
             Router(deployment.router, replicas, width),
-            ScratchGuard(server, self._traffic.limits.prompt_logprobs),
-            Timeline(server) if options.timeline else None,
+            ScratchGuard(server, self._traffic.limits, timeline, self._ledger.failures),
+            timeline,
             self._clock,
             self._ledger,
             deployment.link_gb_s or server.platform.gpu.nic_gb_s * NETWORK_EFFICIENCY,
@@ -156,6 +163,12 @@ class Cluster(Service):
 
     def _work_done(self) -> Work:
         return Work(*map(sum, zip(*[replica.work_done() for replica in self._replicas[-1]], strict=True)))
+
+    def _sample_all(self) -> None:
+        for site in self.sites:
+            for rank in site.ranks:
+                if site.timeline is not None:
+                    site.timeline.add(self._clock.now_ns, rank.number, rank.scheduler.gauges())
 
     def _report_stall(self) -> None:
         """Nothing more will happen. Whatever has not ended waits behind the first scheduler that is stuck."""

@@ -186,6 +186,7 @@ class PrefillRank(Rank):
     def on_prefill(self, req: Req) -> None:
         handoff = self._handoffs[req.index]
         handoff.started_ns = self.heard_ns
+        self._expect_logprobs(req)
         if handoff.job.queued:
             handoff.job.cached_tokens = req.cached_tokens
             handoff.decode.dequeue(handoff.job, self.heard_ns)

@@ -18,7 +18,7 @@ from kvplan.sim.scheduler.interface import EngineCrash, Listener
 from kvplan.sim.scheduler.req import Req
 from kvplan.sim.steptime.parameters import PCIE_EFFICIENCY
 from kvplan.sim.steptime.steps import StepTimes
-from kvplan.spec.failure import Failure, Pool, Role
+from kvplan.spec.failure import Pool, Role
 from kvplan.spec.server import Server
 
 _SORT_BY_WORDS: Final = 2  # SGLang's abort messages differ in their first words, and then hold numbers
@@ -38,6 +38,7 @@ class Site:
     link_gb_s: float
     leaps: bool
     peak_running: int = 0
+    peak_decodes: int = 0
     ranks: list["Rank"] = field(default_factory=list)
 
     @property
@@ -72,6 +73,8 @@ class Rank(Listener):
         self.decodes = 0
         self.attention_ns = 0  # of the next decode step
         self.growth_ns = 0  # from each step to the next
+        self._prefills: list[tuple[int, int]] = []
+        self._logprob_tokens = 0  # of admitted prompts, those whose logprobs are still to be computed
         self._steps_done = 0
         self._affine_steps = 0  # for how many more steps those two hold
 
@@ -97,7 +100,7 @@ class Rank(Listener):
                 self.inbox.clear()
             batch = scheduler.schedule()
         except EngineCrash as error:
-            self._die(failures.crash(error, site.role, now_ns))
+            self._ledger.failures.add(failures.crash(error, site.role, now_ns))
         decodes = batch.decodes
         if decodes != self.decodes or self._affine_steps <= 0:
             self.decodes = decodes
@@ -111,20 +114,24 @@ class Rank(Listener):
         if batch.mode == "D":
             if site.leaps:
                 self.steps_left = min(scheduler.max_leap(), self._affine_steps)
+            if decodes > site.peak_decodes:
+                site.peak_decodes = decodes
+                site.scratch.check_decode(decodes, batch.context_tokens, now_ns)
             return True
         if batch.mode == "I":
             return False
-        self._begin_prefill(batch.prefills, now_ns)
+        self.prefill_ns = self._times.extend_ns(batch.prefills)
+        self._affine_steps = 0
+        self._prefills = batch.prefills
+        if decodes:
+            self._prefills = batch.prefills + [(1, batch.context_tokens // decodes)] * decodes
         return True
 
-    def _begin_prefill(self, prefills: list[tuple[int, int]], now_ns: int) -> None:
-        self.prefill_ns = self._times.extend_ns(prefills)
-        self._affine_steps = 0
-        scratch_bytes = self.site.scratch.bytes_needed(prefills)
-        if self._timeline is not None:
-            self._timeline.add_scratch(now_ns, scratch_bytes)
-        if scratch_bytes > self.site.scratch.free_bytes:
-            self._die(self.site.scratch.out_of_memory(prefills, now_ns))
+    def check_scratch(self, all_tokens: int, now_ns: int) -> None:
+        """Of the prefill just scheduled, in a step of `all_tokens` over all ranks."""
+        logprob_tokens = min(self._logprob_tokens, self.prefill_tokens) if self._logprob_tokens else 0
+        self._logprob_tokens -= logprob_tokens
+        self.site.scratch.check_prefill(self._prefills, logprob_tokens, all_tokens, now_ns)
 
     def advance(self, steps: int, now_ns: int, last_step_ns: int) -> None:
         """Count steps that ended at `now_ns`. The scheduler hears of them when its pass has to end."""
@@ -139,18 +146,13 @@ class Rank(Listener):
         try:
             scheduler.complete(self._steps_done)
         except EngineCrash as error:
-            self._die(failures.crash(error, self.site.role, now_ns))
+            self._ledger.failures.add(failures.crash(error, self.site.role, now_ns))
         self._steps_done = self.steps_left = 0
         if not self.decodes and not self.prefill_tokens:
             self.settled = scheduler.settled()
         if self._timeline is not None:
             gauges = scheduler.gauges() if self.settled else scheduler.peak_gauges()
             self._timeline.add(now_ns, self.number, gauges)
-
-    def _die(self, failure: Failure) -> None:
-        if self._timeline is not None:
-            self._timeline.add(self._clock.now_ns, self.number, self.scheduler.gauges())
-        self._ledger.failures.add(failure)
 
     def is_stuck(self) -> bool:
         """Once nothing more will happen: whether requests are left here for want of room."""
@@ -183,6 +185,15 @@ class Rank(Listener):
         if job.queued:
             job.cached_tokens = req.cached_tokens
             self.dequeue(job, self.heard_ns)
+        if job.request.logprob_start_len is not None:
+            self._expect_logprobs(req)
+
+    def _expect_logprobs(self, req: Req) -> None:
+        """SGLang computes none for a streaming session's turn."""
+        start = req.request.logprob_start_len
+        in_session = req.request.session is not None and self.site.server.settings.streaming_sessions
+        if start is not None and start >= 0 and not in_session:
+            self._logprob_tokens += max(0, req.prompt_tokens - start)
 
     def on_first_token(self, req: Req) -> None:
         self._ledger.tally.first_token(self.jobs[req.index], self.heard_ns)

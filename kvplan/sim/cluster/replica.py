@@ -19,6 +19,7 @@ class Replica:
         self._rank = ranks[0]
         self._clock = site.clock
         self._times = site.times
+        self._checks_scratch = site.scratch.needed
         self._alarm: Alarm | None = None
         self._on_alarm = self._next_leap
         # Another server waits for what a prefill server's lagging results say, so hear them when they happen.
@@ -111,6 +112,8 @@ class Replica:
         decodes = self._decodes = rank.decodes
         self._prefill_tokens = rank.prefill_tokens
         if rank.prefill_tokens:
+            if self._checks_scratch:
+                rank.check_scratch(rank.prefill_tokens + decodes, now_ns)
             own_ns = rank.prefill_ns + rank.attention_ns
             self._first_ns = self._times.prefill_ns(rank.prefill_tokens + decodes, own_ns)
             self._growth_ns = 0
@@ -145,16 +148,19 @@ class AttentionDpReplica(Replica):
                 decodes += rank.decodes
             self._prefill_tokens, self._decodes = prefill_tokens, decodes
             if prefill_tokens:
-                return self._plan_prefill(active)
+                return self._plan_prefill(active, now_ns)
             if decodes:
                 return self._plan_decode(active)
             self._advance(1, now_ns, 0)
 
-    def _plan_prefill(self, active: list[Rank]) -> int:
-        slowest_ns = max(
-            [rank.attention_ns + (rank.prefill_ns if rank.prefill_tokens else 0) for rank in active]
-        )
-        self._first_ns = self._times.prefill_ns(self._prefill_tokens + self._decodes, slowest_ns)
+    def _plan_prefill(self, active: list[Rank], now_ns: int) -> int:
+        tokens = self._prefill_tokens + self._decodes
+        slowest_ns = 0.0
+        for rank in active:
+            slowest_ns = max(slowest_ns, rank.attention_ns + (rank.prefill_ns if rank.prefill_tokens else 0))
+            if rank.prefill_tokens and self._checks_scratch:
+                rank.check_scratch(tokens, now_ns)
+        self._first_ns = self._times.prefill_ns(tokens, slowest_ns)
         self._growth_ns = 0
         return 1
 

@@ -1,6 +1,6 @@
 """The cost of one layer's attention module on one GPU: projections, indexer and the attention itself."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvplan.sim.steptime.parameters import (
     PCIE_EFFICIENCY,
@@ -14,8 +14,7 @@ from kvplan.spec.model import Model, WeightGroup
 from kvplan.spec.settings import Settings
 
 
-@dataclass(frozen=True, slots=True)
-class AttentionCost:
+class AttentionCost(NamedTuple):
     """Nanoseconds for each unit of work. A pair is one query against one key."""
 
     fixed: float = 0.0

@@ -1,7 +1,7 @@
 """The cost of everything in a layer but attention: the MLP or the experts, and what GPUs exchange."""
 
-from dataclasses import dataclass
 from math import log2
+from typing import NamedTuple
 
 from kvplan.sim.steptime.parameters import Parameters
 from kvplan.sim.steptime.rates import all_reduce_ns_per_byte, all_to_all_ns_per_byte, gemm_ns
@@ -10,8 +10,7 @@ from kvplan.spec.model import Model
 from kvplan.spec.settings import Settings
 
 
-@dataclass(frozen=True, slots=True)
-class FeedForwardCost:
+class FeedForwardCost(NamedTuple):
     """Nanoseconds for each unit of work."""
 
     fixed: float

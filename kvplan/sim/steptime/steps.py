@@ -1,8 +1,9 @@
 """The time of a server's prefill and decode steps, summed from the costs of its layers."""
 
-from dataclasses import astuple
+from collections.abc import Sequence
 from typing import Final
 
+from kvplan._units import NS_PER_MS
 from kvplan.sim.steptime.attention import (
     AttentionCost,
     attention_cost,
@@ -34,13 +35,14 @@ class StepTimes:
         self,
         platform: Platform,
         settings: Settings,
-        fit: Parameters = FITTED,
         accept_length: float | None = None,
+        fit: Parameters = FITTED,
     ) -> None:
         model, gpu = platform.model, platform.gpu
         self.accept_length = (accept_length if settings.speculation else None) or default_accept_length(
             settings, fit
         )
+        self.frontend_ns = round(fit.frontend_ms * NS_PER_MS)
         self._settings = settings
         self._profile = platform.profile
         self._fit = fit
@@ -58,8 +60,8 @@ class StepTimes:
         mlps = [(model.layers - model.moe_layers, dense_cost(*parts))]
         if model.moe_layers:
             mlps.append((model.moe_layers, experts_cost(*parts)))
-        self._attention = AttentionCost(*_total([(count, astuple(cost)) for count, cost in attention]))
-        self._mlp = FeedForwardCost(*_total([(count, astuple(cost)) for count, cost in mlps]))
+        self._attention = AttentionCost(*_total(attention))
+        self._mlp = FeedForwardCost(*_total(mlps))
 
         head_gpus = settings.attn_tp_size if settings.enable_dp_lm_head else settings.tp_size
         read, multiply = gemm_ns(gpu, model.vocab_size * model.hidden_size / head_gpus, "bf16")
@@ -141,7 +143,7 @@ class StepTimes:
         return self._attention.fixed + mlp.fixed + padded_tokens * mlp.token + touched * mlp.all_experts
 
 
-def _total(layers: list[tuple[int, tuple[float, ...]]]) -> list[float]:
+def _total(layers: Sequence[tuple[int, tuple[float, ...]]]) -> list[float]:
     """Each term of a cost, summed over (how many layers, the terms of one)."""
     scaled = [[count * term for term in terms] for count, terms in layers]
     return [sum(column) for column in zip(*scaled, strict=True)]
