@@ -12,3 +12,10 @@ class Profile:
     cuda_graphs_scale: float = 1.0
     prefill_time_scale: float = 1.0
     decode_time_scale: float = 1.0
+    # What the memory corrections hold for, in the words of `profile_scope`. Empty is everything.
+    measured_on: str = ""
+    graphs_measured_with: str = ""
+
+    @property
+    def corrects_memory(self) -> bool:
+        return (self.free_at_start_offset_bytes, self.weights_scale, self.cuda_graphs_scale) != (0, 1, 1)

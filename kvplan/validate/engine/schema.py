@@ -1,0 +1,137 @@
+"""Scenarios, which are recordings without their results: what each driver can record, and the defaults."""
+
+from dataclasses import dataclass
+from typing import Final
+
+from kvplan._errors import InputError
+from kvplan.spec.releases import KNOWN_RELEASES, find_release
+from kvplan.validate.engine.recorder.job import (
+    FIRST_GROUP_TOKEN,
+    FIRST_REQUEST_TOKEN,
+    VOCAB_SIZE,
+    Json,
+    features_of,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class DriverInfo:
+    module: str  # in recorder/
+    features: frozenset[str]
+
+
+_SINCE_0_5: Final = frozenset({"prefill", "decode", "hisparse", "sessions", "prefill_max_requests"})
+_ONLY_1_0: Final = frozenset({"overlap", "unified hisparse", "extra_slots", "speculation", "attention dp"})
+DRIVERS: Final = {
+    "0.4.4.post1": DriverInfo("driver_0_4_4", frozenset({"mixed chunks"})),
+    "0.5.10": DriverInfo("driver_0_5_10", _SINCE_0_5 | {"mixed chunks", "session_logprob_leak"}),
+    "1.0.1": DriverInfo("driver_1_0_1", _SINCE_0_5 | _ONLY_1_0 | {"mixed chunks"}),
+}
+ENV_NAMES: Final = (
+    "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION",
+    "SGLANG_INIT_NEW_TOKEN_RATIO",
+    "SGLANG_MIN_NEW_TOKEN_RATIO_FACTOR",
+    "SGLANG_NEW_TOKEN_RATIO_DECAY_STEPS",
+    "SGLANG_RETRACT_DECODE_STEPS",
+    "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE",
+    "SGLANG_DISAGGREGATION_NUM_PRE_ALLOCATE_REQS",
+)
+_DEFAULTS: Final = {
+    "page_size": 1,
+    "max_total_tokens": None,  # required
+    "context_length": 8192,
+    "chunked_prefill_size": 8192,
+    "max_prefill_tokens": 16384,
+    "max_running_requests": None,
+    "schedule_conservativeness": 1.0,
+    "schedule_policy": "fcfs",
+    "disable_radix_cache": False,
+    "disable_overlap_schedule": True,
+    "enable_mixed_chunk": False,
+}
+_DECODE_DEFAULTS: Final = {
+    "disable_radix_cache": True,  # the engine forces this on a decode server
+    "disaggregation_transfer_backend": "fake",
+    "num_reserved_decode_tokens": 512,
+}
+_INPUTS: Final = ("env", "faults", "accept_length", "peer_requests")
+
+
+def driver_for(release: str) -> DriverInfo:
+    """The release's own driver, or else the nearest one, which says so loudly if it does not fit."""
+    position = KNOWN_RELEASES.index(find_release(release).name)
+    nearest = min(reversed(DRIVERS), key=lambda name: abs(KNOWN_RELEASES.index(name) - position))
+    return DRIVERS[nearest]
+
+
+def complete(scenario: Json, release: str) -> Json:
+    """The scenario with every default filled in and any results left out. It must be fit to record."""
+    if scenario.get("release", release) != release:
+        raise InputError(f"The scenario is for SGLang {scenario['release']}, but {release} is installed.")
+    is_decode = scenario["settings"].get("disaggregation_mode") == "decode"
+    settings: Json = {**_DEFAULTS, **(_DECODE_DEFAULTS if is_decode else {}), **scenario["settings"]}
+    job = {
+        "release": release,
+        "description": scenario.get("description", ""),
+        "settings": settings,
+        **{key: scenario[key] for key in _INPUTS if scenario.get(key)},
+        "requests": scenario["requests"],
+    }
+    if problem := _problem(job, release) or _request_problem(job):
+        raise InputError(f"Cannot record {job['description'] or 'the scenario'}: {problem}.")
+    return job
+
+
+def _problem(job: Json, release: str) -> str | None:
+    settings, used = job["settings"], features_of(job["settings"])
+    if missing := (used | set(job.get("faults", ()))) - driver_for(release).features:
+        return f"on SGLang {release} the recorder cannot drive {', '.join(sorted(missing))}"
+    if unknown := set(job.get("env", ())) - set(ENV_NAMES):
+        return f"env may not set {', '.join(sorted(unknown))}"
+    if settings.get("disaggregation_transfer_backend", "fake") != "fake":
+        return "only the fake transfer backend runs without a network"
+    if not settings["max_total_tokens"]:
+        return "max_total_tokens is needed, as there is no GPU to size the pool by"
+    if "hisparse" in used and '"top_k"' not in settings.get("hisparse_config", ""):
+        return "HiSparse needs hisparse_config, a JSON string that sets top_k"
+    width = settings.get("speculative_num_draft_tokens", 0)
+    if "speculation" in used and job.get("accept_length") not in range(1, width + 1):
+        return "speculation needs a whole accept_length, from 1 to speculative_num_draft_tokens"
+    if "attention dp" in used and (settings["attn_dp_size"] != 2 or "peer_requests" not in job):
+        return "attention DP needs exactly two ranks, and peer_requests for the second"
+    if not 0 < len(job["requests"]) <= VOCAB_SIZE - FIRST_REQUEST_TOKEN:
+        return f"it needs from 1 to {VOCAB_SIZE - FIRST_REQUEST_TOKEN:,} requests"
+    if len({r.get("prefix_group") for r in job["requests"]}) > FIRST_REQUEST_TOKEN - FIRST_GROUP_TOKEN:
+        return "it has more prefix groups than the stand-in vocabulary can tell apart"
+    return None
+
+
+def _request_problem(job: Json) -> str | None:
+    used, closed = features_of(job["settings"]), set()
+    for index, r in enumerate(job["requests"]):
+        session, close = r.get("session"), r.get("close_after_steps")
+        problems = {
+            "with ignore_eos, output_len must be max_new_tokens": (
+                r["ignore_eos"] and r["output_len"] != r["max_new_tokens"]
+            ),
+            "prefix_len exceeds input_len": r.get("prefix_len", 0) > r["input_len"],
+            # The HTTP front end, which does not run here, would refuse it.
+            "input_len + max_new_tokens reaches context_length": (
+                r["input_len"] + r["max_new_tokens"] >= job["settings"]["context_length"]
+            ),
+            "transfer_steps needs disaggregation or HiSparse": (
+                r.get("transfer_steps") and not used & {"prefill", "decode", "hisparse"}
+            ),
+            "think_steps and close_after_steps need a session": (
+                session is None and (r.get("think_steps") or close is not None)
+            ),
+            "a session needs enable_streaming_session": session is not None and "sessions" not in used,
+            # The engine would defer the close to a check that runs on the wall clock.
+            "with overlap, close_after_steps must be at least 1": close == 0 and "overlap" in used,
+            "an earlier turn closes its session": session in closed,
+        }
+        if found := [problem for problem, holds in problems.items() if holds]:
+            return f"request {index}: {found[0]}"
+        if close is not None:
+            closed.add(session)
+    return None
