@@ -12,6 +12,7 @@ from kvplan._units import NS_PER_S, ceil_div
 from kvplan.workload.draws import shuffle, stratified, stream
 from kvplan.workload.lengths import Lengths, Lognormal, parse_length, parse_lengths, unit_warning
 from kvplan.workload.options import stated_limits, wants_logprobs
+from kvplan.workload.prefixes import prefix_start
 from kvplan.workload.table import MAX_REQUESTS, RequestTable
 from kvplan.workload.traffic import Limits, Prefix
 from kvplan.workload.workload import TrafficClass, Workload
@@ -35,7 +36,7 @@ class _Class:
 def generated_defaults(workload: Workload) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     if not workload.classes:
-        defaults |= {side: _default_lengths(workload, side) for side in ("input", "output")}
+        defaults |= {side: default_lengths(workload, side) for side in ("input", "output")}
     if workload.sessions is not None:
         defaults["turns"] = _turns(workload)
     return {field: value for field, value in defaults.items() if getattr(workload, field) is None}
@@ -69,31 +70,26 @@ def generate(workload: Workload, default_requests: int) -> tuple[RequestTable, l
         fields["prefix"] = list(map(start, kinds[:clients], inputs)) + [()] * (len(kinds) - clients)
     if workload.sessions:
         fields["session"] = array("i", range(clients)) * turns
-        fields["think_ns"] = [0] * clients + [round(workload.think_time_s * NS_PER_S)] * (len(kinds) - clients)
+        fields["think_ns"] = [0] * clients + [round(workload.think_time_s * NS_PER_S)] * (
+            len(kinds) - clients
+        )
         fields["closes_session"] = [False] * (len(kinds) - clients) + [True] * clients
     return RequestTable(len(kinds), fields), _warnings(workload, classes, len(kinds))
-
-
-def prefix_start(prefix: Prefix, tokens: int) -> Prefix:
-    """As much of `prefix` as a prompt of `tokens` holds."""
-    for index, (run, length) in enumerate(prefix):
-        if tokens < length:
-            return (*prefix[:index], (run, tokens)) if tokens else prefix[:index]
-        tokens -= length
-    return prefix
 
 
 def _turns(workload: Workload) -> int:
     sessions = workload.sessions or 1
     turns = workload.turns or (ceil_div(workload.requests, sessions) if workload.requests else _DEFAULT_TURNS)
     if sessions * turns > MAX_REQUESTS:
-        raise InputError(f"{sessions:,} sessions of {turns:,} turns pass the limit of {MAX_REQUESTS:,} requests.")
+        raise InputError(
+            f"{sessions:,} sessions of {turns:,} turns pass the limit of {MAX_REQUESTS:,} requests."
+        )
     return turns
 
 
-def _default_lengths(workload: Workload, side: str) -> str:
+def default_lengths(workload: Workload, side: str) -> str:
     """The default range, shrunk to fit under a stated limit."""
-    low, high = (_DEFAULT_TURN_LENGTHS if workload.sessions else _DEFAULT_LENGTHS)[side]
+    low, high = (_DEFAULT_TURN_LENGTHS if workload.sessions or workload.trace else _DEFAULT_LENGTHS)[side]
     limit = stated_limits(workload)[side == "output"]
     if limit is not None and limit < high:
         low, high = max(1, low * limit // high), limit
@@ -106,8 +102,8 @@ def _classes(workload: Workload) -> list[_Class]:
     if workload.classes:
         return [_class(workload, kind, f"Class {n}: ", n) for n, kind in enumerate(workload.classes, 1)]
     only = TrafficClass(
-        input=_default_lengths(workload, "input") if workload.input is None else workload.input,
-        output=_default_lengths(workload, "output") if workload.output is None else workload.output,
+        input=default_lengths(workload, "input") if workload.input is None else workload.input,
+        output=default_lengths(workload, "output") if workload.output is None else workload.output,
     )
     return [_class(workload, only, "--", 1)]
 
@@ -158,7 +154,9 @@ def _draw_lengths(lengths: Sequence[Lengths], kinds: "array[int]", seed: int, si
 def _warnings(workload: Workload, classes: Sequence[_Class], count: int) -> list[str]:
     warnings = unit_warning(workload.input, "--input") + unit_warning(workload.output, "--output")
     if workload.requests not in (None, count):
-        warnings.append(f"Sessions times turns make {count:,} requests, not --requests {workload.requests:,}.")
+        warnings.append(
+            f"Sessions times turns make {count:,} requests, not --requests {workload.requests:,}."
+        )
     for kind in classes:
         for side, lengths, limit in zip(
             ("input", "output"), (kind.input, kind.output), stated_limits(workload), strict=True

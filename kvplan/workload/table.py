@@ -50,7 +50,7 @@ class RequestTable(Sequence[Request]):
 
     def __iter__(self) -> Iterator[Request]:
         rows = zip(*map(self.column, Request._fields), strict=True)
-        return map(tuple.__new__, repeat(Request), rows)  # type: ignore[arg-type]  # twice as fast as _make
+        return map(tuple.__new__, repeat(Request), rows)  # twice as fast as _make
 
     @overload
     def __getitem__(self, index: int) -> Request: ...

@@ -1,0 +1,232 @@
+"""Scenario files: the command's options, and a few things more, in TOML."""
+
+import math
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, fields, replace
+from typing import Any, Final, get_args
+
+from kvplan._errors import InputError, did_you_mean
+from kvplan._files import AnyPath, file_name, read_text
+from kvplan._quantities import parse_bytes, parse_duration_ms, parse_tokens
+from kvplan._units import MIB
+from kvplan.planner.scenario import Scenario
+from kvplan.spec.failure import Role
+from kvplan.spec.gpu import Gpu, find_gpu
+from kvplan.spec.server import Router
+from kvplan.workload.workload import TrafficClass, Workload
+
+FORMAT_VERSION: Final = 1
+
+_MAX_BYTES: Final = 1 * MIB
+_MAX_KEY_PARTS: Final = 64  # tomllib's time and memory grow with the square of a dotted key's length
+_KEY_PART: Final = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
+_DOTTED_KEY: Final = re.compile(rf"(?m)(?:^\[*+|[{{,])[ \t]*+(?:{_KEY_PART}){{{_MAX_KEY_PARTS}}}")
+_CHOICES: Final = {"role": get_args(Role), "router": get_args(Router)}
+_LENGTHS: Final = ("input", "output")
+# Options whose field has a unit or a plural in its name.
+_ALIASES: Final = {
+    "fault": "faults",
+    "ttft": "ttft_ms",
+    "tpot": "tpot_ms",
+    "think_time": "think_time_s",
+    "session_timeout": "session_timeout_s",
+    "class": "classes",
+}
+_GPU_SIZES: Final = {"memory": "memory_mib", "host_ram": "host_ram_mib"}
+_GPU_MAY_BE_ZERO: Final = ("nvlink_gb_s", "driver_mib")
+
+Table = dict[str, Any]
+
+
+def read_scenario(path: AnyPath) -> Scenario:
+    """Paths in the file are relative to its folder."""
+    text = read_text(path, _MAX_BYTES)
+    try:
+        return _scenario(_parse(text), "" if path == "-" else os.path.dirname(os.path.expanduser(path)))
+    except InputError as error:
+        raise InputError(f"{file_name(path)}: {error}") from None
+
+
+def _parse(text: str) -> Table:
+    if _DOTTED_KEY.search(text):
+        raise InputError(f"a key has over {_MAX_KEY_PARTS} parts.")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        advice = 'Text needs plain quotes, as in input = "4k"; a Windows path needs single ones.'
+        raise InputError(f"not valid TOML: {error}. {advice}") from None
+    except (RecursionError, ValueError):
+        raise InputError("not valid TOML: it is nested too deeply, or holds a number too long.") from None
+
+
+def _scenario(document: Table, folder: str) -> Scenario:
+    version = document.get("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION or isinstance(version, bool):
+        raise InputError(f"format_version is {_show(version)}, and this kvplan reads {FORMAT_VERSION}.")
+    traffic_keys = _types(Workload)
+    top = _known(document, ["format_version", *_types(Scenario), *traffic_keys], "")
+    top.pop("format_version", None)
+    traffic = _known(top.pop("workload", {}), traffic_keys, "[workload]", elsewhere=_types(Scenario))
+    for key in traffic_keys.keys() & top.keys():  # on the command line they stand side by side too
+        if key in traffic:
+            raise InputError(f"{key} is set twice, above [workload] and in it. Keep one.")
+        traffic[key] = top.pop(key)
+    gpu = _gpu(top.pop("gpu")) if isinstance(top.get("gpu"), dict) else None
+    if "sglang" in top and not isinstance(top["sglang"], str):
+        raise InputError('sglang needs quotes, as in sglang = "0.5.10".')
+    scenario = Scenario(**_values(top, Scenario), workload=_workload(traffic, folder))
+    return replace(
+        scenario,
+        gpu=gpu or scenario.gpu,
+        model=scenario.model and _beside(folder, scenario.model, if_exists=True),
+        profile=scenario.profile and _beside(folder, scenario.profile),
+        launch=tuple(_beside(folder, launch, if_exists=True) for launch in scenario.launch),
+    )
+
+
+def _workload(table: Table, folder: str) -> Workload:
+    classes = table.pop("classes", [])
+    if not isinstance(classes, list):
+        raise InputError("classes is a list of tables. Start each with [[workload.classes]].")
+    if isinstance(columns := table.get("columns"), dict):
+        table["columns"] = ",".join(f"{role}={name}" for role, name in columns.items())
+    mix = tuple(_traffic_class(each, number) for number, each in enumerate(classes, 1))
+    workload = Workload(**_values(table, Workload), classes=mix)
+    return replace(workload, trace=workload.trace and _beside(folder, workload.trace))
+
+
+def _traffic_class(table: Any, number: int) -> TrafficClass:
+    where = f"class {number}"
+    table = _known(
+        table, ["name", *_types(TrafficClass)], where, elsewhere=_types(Scenario) | _types(Workload)
+    )
+    table.pop("name", None)  # for the file's reader
+    if missing := [key for key in _LENGTHS if key not in table]:
+        raise InputError(f'{where} needs {missing[0]}, such as {missing[0]} = "1k-4k".')
+    return TrafficClass(**_values(table, TrafficClass))
+
+
+def _gpu(table: Table) -> Gpu:
+    table = _known(table, ["like", *_GPU_SIZES, *_types(Gpu)], "[gpu]", elsewhere=_types(Scenario))
+    like = table.pop("like", None)
+    for key, field in _GPU_SIZES.items():
+        if key in table:
+            if field in table or not isinstance(table[key], str) or table[key].strip()[-1:].isdigit():
+                raise InputError(f'[gpu] takes either {key} with a unit, such as "96GiB", or {field}.')
+            table[field] = parse_bytes(table.pop(key), f"[gpu] {key}") // MIB
+    values = _values(table, Gpu)
+    for key, value in values.items():
+        if key != "name" and not (0 < value < 1e12 or (value == 0 and key in _GPU_MAY_BE_ZERO)):
+            raise InputError(f"[gpu] {key} cannot be {value!r}. Give a number above 0.")
+    if like is None and values.keys() == {"name"}:
+        return find_gpu(values["name"])
+    if like is not None:
+        base = find_gpu(_value("like", like, str))
+        gpu = replace(base, name=values.pop("name", f"custom {base.name}"), **values)
+    else:
+        required = [each.name for each in fields(Gpu) if each.default is MISSING and each.name != "name"]
+        if missing := [key for key in required if key not in values]:
+            raise InputError(f'[gpu] needs {", ".join(missing)}; or start from a known GPU: like = "H200".')
+        gpu = Gpu(name=values.pop("name", "custom GPU"), **values)
+    if gpu.memory_mib <= gpu.driver_mib:
+        raise InputError(f'[gpu] has only {gpu.memory_mib:,} MiB of memory. Write it as memory = "96GiB".')
+    return gpu
+
+
+def _types(record: type) -> dict[str, Any]:
+    return {each.name: each.type for each in fields(record)}
+
+
+def _known(table: Any, keys: Iterable[str], where: str, elsewhere: Iterable[str] = ()) -> Table:
+    """`table` under the names in `keys`. A key may be spelled as its option is."""
+    if not isinstance(table, dict):
+        raise InputError(f"{where} is {_show(table)}, where a table of keys is needed.")
+    known, result = list(keys), {}
+    for key, value in table.items():
+        name = key.strip("-").lower().replace("-", "_")
+        name = _ALIASES.get(name, name)
+        if name not in known:
+            hint = did_you_mean(name[:100], known) or f" The keys are {', '.join(known)}."
+            if name in elsewhere:
+                hint = " It belongs higher up: in TOML a key is part of the last [table] above it."
+            raise InputError(f"unknown key {_show(key)}{where and ' in '}{where}.{hint}")
+        if name in result:
+            raise InputError(f"{name} is set twice. Keep one.")
+        result[name] = value
+    return result
+
+
+def _values(table: Mapping[str, Any], record: type) -> Table:
+    types = _types(record)
+    return {key: _value(key, value, types[key]) for key, value in table.items()}
+
+
+def _value(key: str, value: Any, kind: Any) -> Any:
+    """`value` as the field of type `kind` holds it."""
+    allowed = get_args(kind) or (kind,)
+    if Ellipsis in allowed:
+        return tuple(
+            _value(key, item, allowed[0]) for item in (value if isinstance(value, list) else [value])
+        )
+    if key in _CHOICES:
+        if (choice := str(value).lower().replace("-", "_")) not in _CHOICES[key]:
+            hint = did_you_mean(choice[:100], _CHOICES[key])
+            raise InputError(f"{key} cannot be {_show(value)}.{hint} Choose from {', '.join(_CHOICES[key])}.")
+        return choice
+    if key in _LENGTHS and isinstance(value, dict | list):
+        return _lengths(key, value)
+    if isinstance(value, str) and str not in allowed and bool not in allowed:
+        value = _number(key, value, whole=int in allowed)
+    if type(value) is int and float in allowed and abs(value) < 1e300:
+        return float(value)
+    if type(value) is float and int in allowed and value.is_integer():
+        return int(value)
+    if type(value) not in allowed or (type(value) is float and math.isnan(value)):
+        words = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
+        needed = " or ".join(word for each, word in words.items() if each in allowed)
+        raise InputError(f"{key} cannot be {_show(value)}. Give {needed}.")
+    return value
+
+
+def _number(key: str, text: str, *, whole: bool) -> Any:
+    if whole:
+        return parse_tokens(text, key)
+    try:
+        return float(text)
+    except ValueError:
+        if not key.endswith(("_ms", "_s")) or key.endswith("_gb_s"):
+            return text
+    return parse_duration_ms(text, key) / (1 if key.endswith("_ms") else 1000)
+
+
+def _lengths(key: str, value: Table | list[Any]) -> str:
+    """[low, high], {min, max} and {median, sigma}, as the option's text."""
+    if isinstance(value, list):
+        if len(value) != 2:
+            raise InputError(f"{key} as a list is [shortest, longest].")
+        value = {"min": value[0], "max": value[1]}
+    table = _known(value, ("distribution", "lognormal", "median", "mean", "sigma", "min", "max"), key)
+    table |= _known(table.pop("lognormal", {}), ("median", "mean", "sigma", "min", "max"), key)
+    if any(isinstance(item, dict | list) for item in table.values()):
+        raise InputError(f"{key} holds a list or a table, where a length is needed.")
+    distribution = table.pop("distribution", "uniform" if table.keys() <= {"min", "max"} else "lognormal")
+    if distribution == "lognormal":
+        return f"lognormal({', '.join(f'{name}={item}' for name, item in table.items())})"
+    if distribution != "uniform" or table.keys() != {"min", "max"}:
+        raise InputError(f'{key} needs min and max, or a lognormal such as {{median = "2k", sigma = 1.0}}.')
+    return f"{table['min']}-{table['max']}"
+
+
+def _beside(folder: str, path: str, *, if_exists: bool = False) -> str:
+    """With `if_exists`, text that names no file is a model's name or a command, and stays as it is."""
+    joined = os.path.join(folder, os.path.expanduser(path))
+    return path if path in ("", "-") or (if_exists and not os.path.exists(joined)) else joined
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return "a table" if isinstance(value, dict) else "a list"
+    return "a huge number" if isinstance(value, int) and abs(value) > 1e30 else repr(value)[:60]
