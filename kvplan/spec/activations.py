@@ -35,6 +35,8 @@ def activations_of(model: Model, gpu: Gpu, settings: Settings) -> Activations:
     prefill, decode = settings.dsa_prefill_backend, settings.dsa_decode_backend
     if prefill == "flashmla_auto":
         prefill = "flashmla_sparse" if settings.kv_cache_dtype == "bfloat16" else "flashmla_kv"
+    if model.index_kpool > 1:  # FlashMLA cannot read the unfinished group, so SGLang swaps it for another
+        prefill, decode = (None if name == "flashmla_sparse" else name for name in (prefill, decode))
     may_dequantize = settings.kv_cache_dtype != "bfloat16" and (
         prefill == "flashmla_sparse"
         or (settings.dsa_prefill_backend == "flashmla_auto" and gpu.compute_capability >= 10)

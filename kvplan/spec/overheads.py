@@ -21,7 +21,6 @@ _DISPATCH_TOKENS = 128  # SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK
 _GRAPH_POOL_BYTES = 256 * MIB
 _GRAPH_BYTES_PER_LAYER = {"gqa": 100 * KIB, "mla": 200 * KIB, "dsa": 300 * KIB}  # by kernels launched
 _PREFILL_GRAPH_BYTES = GIB
-_MLA_PREFILL_GRAPH_TOKENS = 2048
 
 
 def device_bytes(gpu: Gpu) -> int:
@@ -68,12 +67,13 @@ def decode_graph_bytes(
     return target + pool + draft_rows * table_row + (steps + 1) * per_layer
 
 
-def prefill_graph_bytes(model: Model, settings: Settings, tensors: Activations) -> int:
+def prefill_graph_bytes(model: Model, settings: Settings, release: Release, tensors: Activations) -> int:
+    """Attention runs outside these graphs, so they keep the MLP's tensors."""
     if not settings.prefill_graphs or settings.role == "decode":
         return 0
     tokens = settings.chunked_prefill_size or settings.max_prefill_tokens
     if model.attention != "gqa":
-        tokens = min(tokens, _MLA_PREFILL_GRAPH_TOKENS)
+        tokens = min(tokens, release.mla_prefill_graph_tokens)
     return _PREFILL_GRAPH_BYTES + tokens * (tensors.resident + settings.attn_dp_size * tensors.mlp)
 
 

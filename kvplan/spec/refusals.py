@@ -20,40 +20,6 @@ _MOVABLE = {
 }
 
 
-def check_layout(model: Model, settings: Settings) -> None:
-    """Tensors must split evenly."""
-    ways, tp, ep = settings.attn_tp_size, settings.tp_size, settings.ep_size
-    if not _heads_split(model, ways):
-        sizes = ", ".join(str(size) for size in range(1, 65) if _heads_split(model, size))
-        raise WontStartError(
-            f"AssertionError: {model.heads} is not divisible by {ways}",
-            cause=f"The heads of {model.name} cannot be split over {ways} GPUs. Sizes that work: {sizes}.",
-        )
-    if not model.moe_layers:
-        return
-    if model.experts % ep or tp % ep:
-        raise WontStartError(
-            "AssertionError",
-            cause=f"--ep-size {ep} must divide both the {model.experts} experts and --tp-size {tp}.",
-        )
-    block = max(model.scale_block, 1) if model.format_of("experts") == "fp8" else 1
-    if model.moe_intermediate_size % (tp // ep * block):
-        least = next(
-            n
-            for n in range(1, tp + 1)
-            if tp % n == model.moe_intermediate_size % (tp // n * block) == 0 or n == tp
-        )
-        width = model.moe_intermediate_size // (tp // ep)
-        raise WontStartError(
-            f"ValueError: The output_size of gate's and up's weight = {width} is not divisible by "
-            f"weight quantization block_n = {block}."
-            if block > 1
-            else "AssertionError",
-            cause=f"An expert of width {model.moe_intermediate_size} cannot be split over {tp // ep} GPUs. "
-            f"Use --ep-size {least}, or a smaller --tp-size.",
-        )
-
-
 def _heads_split(model: Model, ways: int) -> bool:
     kv_heads = model.kv_heads or 1
     return model.heads % ways == model.linear_heads % ways == 0 and 0 in (kv_heads % ways, ways % kv_heads)

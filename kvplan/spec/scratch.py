@@ -191,7 +191,9 @@ def _most_running(server: Server) -> int:
 def _most_prefills(server: Server, tokens: int) -> int:
     """The chunk is charged in whole pages, so the shortest suffix still takes one."""
     settings = server.settings
-    by_pages = ceil_div(tokens, settings.page_size if server.platform.release.has_disaggregation else 1)
+    by_pages = ceil_div(
+        tokens, settings.page_size if server.platform.release.prefills_take_whole_pages else 1
+    )
     return min(by_pages, _most_running(server), settings.prefill_max_requests or tokens)
 
 
@@ -290,6 +292,6 @@ def _logits_budget(costs: _Costs, cached_bytes: int) -> int | None:
     if costs.budget == "none":
         return None
     if costs.budget == "half_of_free":
-        return max(costs.free_bytes - cached_bytes, 0) * 49 // 100  # the rest of the half goes to padding
+        return max(costs.free_bytes - cached_bytes, 0) // 2
     room = min(costs.free_bytes, total * (1 - settings.mem_fraction_static))
     return int(min(settings.logits_free_memory_fraction * room, 0.3 * total))

@@ -8,7 +8,7 @@ from kvplan.spec.flags import Flags
 from kvplan.spec.resolve import resolve
 from kvplan.spec.server import Memory, Platform, Server
 from kvplan.spec.settings import Settings
-from kvplan.spec.weights import draft_weight_bytes, sharding_of, weight_bytes
+from kvplan.spec.weights import draft_weight_bytes, sharding_of, vocabulary_bytes, weight_bytes
 
 _MEDIA_CACHE_BYTES = 100 * MIB  # SGLANG_VLM_CACHE_SIZE_MB
 _HOST_RESERVE_BYTES = 10 * GIB  # SGLang leaves this much RAM unpinned
@@ -17,6 +17,7 @@ _HOST_BYTES_PER_RANK = 4 * GIB  # a scheduler process before its pools
 # How far each estimate may fall short. docs/memory.md gives the evidence.
 _WEIGHTS_ERROR, _MEASURED_WEIGHTS_ERROR = 0.02, 0.003
 _CONTEXT_ERROR, _MEASURED_CONTEXT_ERROR = 0.5, 0.1
+_DRAFT_ERROR = 0.25  # no public log gives its size
 _OVERHEAD_ERROR = 0.35  # of graphs and workspaces
 _ACTIVATIONS_ERROR = 0.35  # of a full chunk's, on top of the allocator's slack
 _LEAST_MARGIN_SHARE = 0.005  # of the GPU
@@ -30,7 +31,6 @@ def start_server(flags: Flags, platform: Platform) -> Server:
 def size_server(flags: Flags, settings: Settings, platform: Platform) -> Server:
     """The second half of `start_server`, for settings that are already resolved."""
     model, release = platform.model, platform.release
-    refusals.check_layout(model, settings)
     loaded = loaded_bytes(settings, platform)
     cell = pools.cell_of(model, settings, release)
     budget = _budget_bytes(settings, platform, loaded)
@@ -86,8 +86,12 @@ def _budget_bytes(settings: Settings, platform: Platform, loaded: dict[str, int]
     """The fraction is of the memory free before loading. Mirrors `_profile_available_bytes`."""
     release = platform.release
     free_at_start = overheads.device_bytes(platform.gpu) - loaded["cuda_context"]
-    media = _MEDIA_CACHE_BYTES * (platform.model.multimodal and release.budget_pays_for_media_cache)
-    spent = loaded["weights"] + loaded["draft_weights"] * release.budget_pays_for_draft + media
+    spent = loaded["weights"]
+    if loaded["draft_weights"] and release.budget_pays_for_draft:
+        # The draft swaps its own embedding and head for the target's only once the pools are made.
+        spent += loaded["draft_weights"] + vocabulary_bytes(platform.model, sharding_of(settings))
+    if platform.model.multimodal and release.budget_pays_for_media_cache:
+        spent += _MEDIA_CACHE_BYTES
     return int(free_at_start * settings.mem_fraction_static) - spent
 
 
@@ -110,7 +114,7 @@ def _overhead_bytes(
 ) -> dict[str, int]:
     model, requests = platform.model, overheads.graph_requests(settings, capacity.table_rows)
     graphs = overheads.decode_graph_bytes(model, settings, platform.release, tensors, requests)
-    graphs += overheads.prefill_graph_bytes(model, settings, tensors)
+    graphs += overheads.prefill_graph_bytes(model, settings, platform.release, tensors)
     return {
         "workspaces": overheads.workspace_bytes(model, settings),
         "cuda_graphs": int(graphs * platform.profile.cuda_graphs_scale),
@@ -121,10 +125,8 @@ def _budget_error_bytes(platform: Platform, loaded: dict[str, int]) -> int:
     profile = platform.profile
     weights = _WEIGHTS_ERROR if profile.weights_scale == 1 else _MEASURED_WEIGHTS_ERROR
     context = _MEASURED_CONTEXT_ERROR if profile.free_at_start_offset_bytes else _CONTEXT_ERROR
-    # A draft's own embedding and head may still be loaded when free memory is read.
-    return int(
-        weights * loaded["weights"] + context * abs(loaded["cuda_context"]) + loaded["draft_weights"] / 2
-    )
+    draft = _DRAFT_ERROR * loaded["draft_weights"]
+    return int(weights * loaded["weights"] + context * abs(loaded["cuda_context"]) + draft)
 
 
 def _pool_margin(settings: Settings, cell: pools.Cell, capacity: Capacity, error: int, unspent: int) -> int:

@@ -43,7 +43,7 @@ def weight_bytes(model: Model, sharding: Sharding, drop_shared_indexers: bool = 
     indexers = model.indexer_layers if drop_shared_indexers else model.kv_layers
     wide_experts = model.unquantized_expert_layers
     return int(
-        _vocabulary(model, sharding)
+        vocabulary_bytes(model, sharding)
         + model.kv_layers * _attention(model, sharding.attention)
         + indexers * _indexer(model)
         + model.linear_attention_layers * _linear_attention(model, sharding.attention)
@@ -67,13 +67,14 @@ def draft_weight_bytes(model: Model, sharding: Sharding) -> int:
     return int(_attention(model, sharding.attention) + _indexer(model) + mlp + input_projection)
 
 
+def vocabulary_bytes(model: Model, sharding: Sharding) -> int:
+    """The embedding and the output head, which no format quantizes."""
+    table = 2 * round_up(model.vocab_size, 64) * model.hidden_size
+    return table // sharding.attention + (0 if model.tied_embeddings else table // sharding.lm_head)
+
+
 def _width(model: Model, group: WeightGroup) -> float:
     return BYTES_PER_WEIGHT[model.format_of(group)]
-
-
-def _vocabulary(model: Model, sharding: Sharding) -> float:
-    table = 2 * round_up(model.vocab_size, 64) * model.hidden_size
-    return table / sharding.attention + (0 if model.tied_embeddings else table / sharding.lm_head)
 
 
 def _attention(model: Model, ways: int) -> float:
