@@ -38,6 +38,7 @@ class SizingRules:
     request_may_fill_the_pool: bool = since("1.0.1")  # before, it stays one token short
 
     host_check_counts_ranks: bool = since("0.5.19")
+    has_retraction_host_pool: bool = since("0.5.18")  # a decode server's default backup for GQA models
     hisparse_host_pool_is_paged: bool = since("0.5.13")
     no_budget_error_names_weights: bool = since("0.5.14")
 
