@@ -1,0 +1,152 @@
+"""Traffic within the limits that aims at a bound which does not hold."""
+
+from collections.abc import Callable, Iterator
+
+from kvplan._units import NS_PER_S, round_down
+from kvplan.planner.answer import Attack, Bound
+from kvplan.planner.bounds import broken
+from kvplan.planner.bounds.envelope import Envelope, envelope_of
+from kvplan.sim.simulate import simulate
+from kvplan.spec.scratch import worst_prefill_batch
+from kvplan.spec.server import Deployment, Server
+from kvplan.workload.traffic import Limits, Request, Traffic
+
+_MOST_REQUESTS = 20_000  # of one attack, over all schedulers
+_LATER_NS = 3600 * NS_PER_S  # by when a first request has surely ended
+
+Tactic = Callable[[Server, Envelope], Iterator[tuple[str, list[Request]]]]
+
+
+def find_attack(
+    deployment: Deployment, limits: Limits, bounds: list[Bound], no_retraction: bool = False
+) -> Attack | None:
+    """The first traffic that makes the deployment crash or lose a request. None proves nothing."""
+    for description, traffic in attacks(deployment, limits, broken(bounds, no_retraction)):
+        failures = simulate(deployment, traffic, timeline=False).failures
+        for failure in sorted(failures, key=lambda failure: failure.kind != "crash"):
+            # Any load can time out in a queue, which `safe` does not speak of.
+            if failure.kind != "timeout" and (failure.kind != "retraction" or no_retraction):
+                return Attack(failure, description, tuple(traffic.requests))
+    return None
+
+
+def attacks(deployment: Deployment, limits: Limits, targets: list[Bound]) -> Iterator[tuple[str, Traffic]]:
+    for tier in deployment.tiers:
+        server, settings = tier.server, tier.server.settings
+        own = sorted(
+            (bound for bound in targets if bound.role == settings.role), key=lambda b: b.risk != "crash"
+        )
+        schedulers = tier.count * settings.dp_size * settings.attn_dp_size
+        for tactic in dict.fromkeys(tactic for bound in own for tactic in _tactics(bound, limits)):
+            for description, requests in tactic(server, envelope_of(server, limits)):
+                # Routers spread requests evenly, so each is sent once for every scheduler.
+                copies = 1 if tactic in (_one_longest, _full_sessions) else schedulers
+                spread = [request for request in requests for _ in range(copies)][:_MOST_REQUESTS]
+                if limits.prompt_logprobs and tactic is not _cache_hits:  # they would cut the hits short
+                    spread = [request._replace(logprob_start_len=0) for request in spread]
+                yield description, Traffic(spread, "timed", limits)
+
+
+def _tactics(bound: Bound, limits: Limits) -> list[Tactic]:
+    sessions: list[Tactic] = [_full_sessions] if limits.sessions else []
+    if limits.sessions_only:
+        return sessions
+    if bound.pool == "gpu_bytes":
+        return [_cache_hits, _all_longest, _full_batch, *sessions]
+    if bound.pool == "hisparse_device":
+        return [_one_longest, _buffers_grow, _in_lockstep, _all_longest]
+    return [*sessions, _one_longest, _all_longest, _in_lockstep, _last_one_running]
+
+
+def _request(prompt: int, output: int, arrival_ns: int = 0) -> Request:
+    return Request(arrival_ns, prompt, output, output)
+
+
+def _enough(env: Envelope, prompt: int) -> int:
+    """More requests with this prompt than the scheduler can admit."""
+    return min(env.rows, env.logical_tokens // prompt + 1) + 1
+
+
+def _one_longest(server: Server, env: Envelope) -> Iterator[tuple[str, list[Request]]]:
+    yield (
+        "One request with the longest prompt and output.",
+        [_request(env.limits.max_input_tokens, env.output)],
+    )
+
+
+def _all_longest(server: Server, env: Envelope) -> Iterator[tuple[str, list[Request]]]:
+    prompt = env.limits.max_input_tokens
+    yield "A burst of the longest requests.", [_request(prompt, env.output)] * 2 * _enough(env, prompt)
+
+
+def _in_lockstep(server: Server, env: Envelope) -> Iterator[tuple[str, list[Request]]]:
+    """Short prompts get the most requests in, and equal ones all want a page in the same step."""
+    longest = env.limits.max_input_tokens
+    filling = env.logical_tokens // env.rows - min(env.output, env.settings.num_reserved_decode_tokens)
+    for prompt in dict.fromkeys(min(max(length, 1), longest) for length in (filling, longest // 2, env.page)):
+        description = f"A burst of equal prompts of {prompt:,} tokens, each with the longest output."
+        yield description, [_request(prompt, env.output)] * 2 * _enough(env, prompt)
+
+
+def _full_batch(server: Server, env: Envelope) -> Iterator[tuple[str, list[Request]]]:
+    prompt = min(env.page, env.limits.max_input_tokens)
+    yield "As many short requests as can run at once.", [_request(prompt, min(env.output, 64))] * env.rows
+
+
+def _cache_hits(server: Server, env: Envelope) -> Iterator[tuple[str, list[Request]]]:
+    """A shared prefix is stored once, but the indexer gathers it once for each request."""
+    longest = env.limits.max_input_tokens
+    batch = worst_prefill_batch(server, longest)
+    if not batch or not env.settings.radix_cache:
+        return
+    tokens = sum(new for new, _ in batch)
+    for count in dict.fromkeys((len(batch), max(len(batch) // 4, 1))):
+        shared = round_down(longest - max(tokens // count, 1), env.page)
+        if shared > 0:
+            hit = _request(min(longest, shared + tokens // count), 1)._replace(prefix=((1, shared),))
+            description = (
+                f"A prefix of {shared:,} tokens is cached, and {count:,} hits on it arrive together."
+            )
+            yield description, [hit, *[hit._replace(arrival_ns=_LATER_NS)] * count]
+
+
+def _buffers_grow(server: Server, env: Envelope) -> Iterator[tuple[str, list[Request]]]:
+    """A buffer that reaches its full size takes two pages, where the decode check counted one."""
+    assert env.settings.hisparse is not None
+    full, longest = env.settings.hisparse.device_buffer_size, env.limits.max_input_tokens
+    for pages_short in (1, 2, 8, 32):
+        prompt = min(max(full - pages_short * env.page - 3, 1), longest)
+        count = min(env.rows, env.pool_tokens // prompt + 1)
+        description = f"Prompts of {prompt:,} tokens, whose device buffers all grow in the same step."
+        yield description, [_request(prompt, env.output)] * 2 * count
+        if env.settings.role == "unified":
+            passing = [_request(longest, min(env.output, 2))] * 2 * env.rows
+            steady = [_request(prompt, env.output)] * max(count // 2, 1)
+            yield f"{description[:-1]}, while long prompts pass through the pool.", steady + passing
+
+
+def _last_one_running(server: Server, env: Envelope) -> Iterator[tuple[str, list[Request]]]:
+    """One request keeps growing while prompts that cannot be retracted hold the rest of the pool."""
+    longest = env.limits.max_input_tokens
+    for ignore_eos in (True, False):
+        for first in dict.fromkeys((longest, max(env.logical_tokens - env.paged(longest) - 3 * env.page, 1))):
+            requests = [
+                _request(min(first, longest), env.output),
+                *[_request(longest, 1)] * _enough(env, longest),
+            ]
+            description = "One request with the longest output, and then a burst of the longest prompts."
+            yield description, [request._replace(ignore_eos=ignore_eos) for request in requests]
+
+
+def _full_sessions(server: Server, env: Envelope) -> Iterator[tuple[str, list[Request]]]:
+    limits = env.limits
+    turns, left = [], limits.max_session_tokens
+    while left >= 2:
+        prompt = min(limits.max_input_tokens, left - 1)
+        output = min(env.output, left - prompt)
+        turns.append(Request(0, prompt, output, env.output))
+        left -= prompt + output
+    requests = [turn._replace(session=session) for session in range(limits.sessions) for turn in turns]
+    if not limits.sessions_only:
+        requests += [_request(limits.max_input_tokens, env.output, _LATER_NS)] * min(env.rows, 512)
+    yield f"{limits.sessions:,} sessions grow to their longest history, and none is closed.", requests

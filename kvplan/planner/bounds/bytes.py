@@ -1,0 +1,69 @@
+"""Bounds on bytes: each GPU in its worst batch, and each node's RAM."""
+
+from kvplan._units import format_bytes
+from kvplan.planner.answer import Bound
+from kvplan.planner.bounds.envelope import Envelope
+from kvplan.spec.scratch import worst_scratch
+from kvplan.spec.server import Server
+
+
+def worst_gpu_bytes(server: Server, env: Envelope) -> dict[str, int]:
+    """By part. A retracted request is prefilled again with its output, so any length can be a prompt."""
+    longest = env.prompt if env.settings.role == "prefill" and not env.recomputes else env.longest
+    longest = min(longest, env.settings.context_length, env.capacity.max_total_num_tokens)  # or it is refused
+    parts = dict(server.memory.gpu_bytes)
+    for name, size in worst_scratch(server, longest, env.limits.prompt_logprobs).items():
+        parts[name] = parts.get(name, 0) + size
+    return parts
+
+
+def gpu_bound(server: Server, env: Envelope) -> Bound:
+    memory = server.memory
+    used = sum(worst_gpu_bytes(server, env).values())
+    scratch = used - sum(memory.gpu_bytes.values())
+    why = (
+        f"The worst batch that the flags allow needs {format_bytes(scratch)} of scratch memory, and"
+        f" {format_bytes(memory.free_bytes)} are free after start-up. The estimates get a margin of"
+        f" {format_bytes(memory.margin_bytes)}, which is counted in."
+    )
+    worst, total = used + memory.margin_bytes, memory.total_bytes
+    role = env.settings.role
+    return Bound(role, "gpu_bytes", "GPU memory", "bytes", worst, total, False, "crash", worst <= total, why)
+
+
+def host_bound(server: Server, env: Envelope, retracts: bool) -> Bound:
+    memory, settings = server.memory, env.settings
+    worst = memory.host_bytes_per_node * _largest_pool_tokens(server) // env.capacity.max_total_num_tokens
+    why = "Every GPU's rank pins a host pool of its own."
+    if retracts and settings.role == "decode" and not settings.hisparse:
+        gpus_per_node = server.gpus // settings.nnodes
+        worst += _retracted_tokens(server, env) * memory.kv_bytes_per_token * gpus_per_node
+        why = "Every GPU's rank copies retracted requests to host memory, without a cap."
+    room = memory.host_available_bytes
+    return Bound(
+        settings.role,
+        "host_ram",
+        "host RAM",
+        "bytes",
+        worst,
+        room,
+        env.pool_is_exact,
+        "crash",
+        worst <= room,
+        why,
+    )
+
+
+def _largest_pool_tokens(server: Server) -> int:
+    """Lighter weights than estimated leave a larger pool, and the host pools are multiples of it."""
+    largest = 2 * server.memory.estimated_pool_tokens - server.memory.certain_pool_tokens
+    return max(
+        server.capacity.max_total_num_tokens, min(largest, server.settings.max_total_tokens or largest)
+    )
+
+
+def _retracted_tokens(server: Server, env: Envelope) -> int:
+    """Nothing is admitted while a victim waits: only those that shared the pool, and their growth, count."""
+    reserved, pool = env.settings.num_reserved_decode_tokens, _largest_pool_tokens(server)
+    requests = min(env.rows, pool // (reserved + 1))
+    return min(requests * env.held, pool + requests * max(env.output + env.page - reserved, 0))

@@ -1,0 +1,197 @@
+"""Bounds on what the scheduler hands out: pages, rows and state slots."""
+
+from kvplan._units import ceil_div
+from kvplan.planner.answer import Bound
+from kvplan.planner.bounds.envelope import Envelope, Risk
+from kvplan.spec.failure import Pool
+
+PROMPT_MARGIN_TOKENS = 7  # SGLang refuses a prompt within 6 tokens of the context length or of the pool
+
+
+def token_bounds(env: Envelope, faults: frozenset[str] = frozenset()) -> list[Bound]:
+    bounds = []
+    if env.settings.role != "prefill":  # a prefill server admits only what fits, and nothing grows
+        bounds.append(_growth(env))
+        if not bounds[0].holds and bounds[0].risk == "retraction":
+            bounds.append(_last_request(env))
+    if env.settings.hisparse:
+        bounds.append(_device_buffers(env))
+    bounds += [_one_request(env, retracts=bool(bounds) and not bounds[0].holds), _context_length(env)]
+    if env.limits.sessions:
+        bounds += _sessions(env, faults)
+    if env.capacity.state_slots:
+        bounds.append(_state_slots(env))
+    return bounds
+
+
+def context_tokens(env: Envelope) -> int:
+    """The least --context-length under which no request is refused or cut short."""
+    return env.prompt + env.draft_tokens + max(env.output + 2, PROMPT_MARGIN_TOKENS)
+
+
+def reserve_against_retraction(env: Envelope) -> int:
+    """The least --num-reserved-decode-tokens that covers every output, page rounding included."""
+    return env.output + 2 * env.page + env.overshoot
+
+
+def reserve_for_last_request(env: Envelope) -> int:
+    """The least --num-reserved-decode-tokens under which the survivor of a retraction can always finish.
+
+    It takes `holders` requests to fill the pool, and the last admission left a reserve free for each.
+    """
+    holders = env.logical_tokens // env.held + 1
+    return ceil_div(env.output + env.page + env.overshoot, holders) + env.page
+
+
+def _token_pool(env: Envelope) -> tuple[Pool, str]:
+    if env.settings.hisparse:
+        return "hisparse_logical", "HiSparse logical and host pages"
+    return "kv_pages", "KV pages"
+
+
+def _growth(env: Envelope) -> Bound:
+    """While this holds, the decode check never fails."""
+    pool, label = _token_pool(env)
+    risk, outcome = _when_the_pool_is_full(env)
+    running = min(env.running, env.limits.sessions) if env.limits.sessions_only else env.running
+    tokens = running * env.held
+    why = f"{running:,} running requests can each grow to {env.longest:,} tokens"
+    if env.settings.role == "decode":
+        tokens += env.capacity.extra_rows * env.paged(env.prompt)
+        why += f", beside {env.capacity.extra_rows:,} preallocated prompts" * bool(env.capacity.extra_rows)
+        reserved, needed = env.settings.num_reserved_decode_tokens, reserve_against_retraction(env)
+        if tokens > env.logical_tokens and needed <= reserved:
+            why = "Admission reserves a whole output for each request, so the pool cannot fill."
+            return env.counted(pool, "reserved decode tokens", "tokens", needed, reserved, risk, why)
+        why += f", and admission reserves {reserved:,} tokens of each output"
+    return env.in_pages(pool, label, tokens, env.logical_tokens, risk, f"{why}. {outcome}")
+
+
+def _when_the_pool_is_full(env: Envelope) -> tuple[Risk, str]:
+    settings, release = env.settings, env.release
+    if not release.decode_check_counts_pages and env.page > 1:
+        return "crash", "This release's decode check counts tokens where the allocator takes pages."
+    if env.limits.sessions:
+        return "loss", "Retracting a session's turn frees nothing."
+    if settings.role == "decode":
+        return _when_a_decode_server_retracts(env)
+    if settings.hisparse and not release.hisparse_unified_survives_retraction:
+        return "crash", "With HiSparse, this release dies on its first retraction."
+    if settings.hisparse:
+        return "loss", "Staged prompts cannot be retracted, so the last running request can be aborted."
+    if settings.mixed_chunk and settings.chunked_prefill_size and release.chunk_is_forced_without_room:
+        return "crash", "With mixed chunks, this release runs a chunk that it has no room for."
+    return "retraction", "A full pool retracts requests, which are prefilled again."
+
+
+def _when_a_decode_server_retracts(env: Envelope) -> tuple[Risk, str]:
+    settings, release = env.settings, env.release
+    if settings.decode_retraction_backup == "none":
+        return "loss", "Without a retraction backup, a retracted request is aborted."
+    if settings.hisparse and not release.hisparse_decode_survives_retraction:
+        return "crash", "A HiSparse decode server of this release dies on its first retraction."
+    if settings.hisparse:
+        return "retraction", "A full pool retracts requests, which a prefill server computes again."
+    pools_by_default = env.model.attention == "gqa" and release.has_retraction_host_pool
+    if (settings.decode_retraction_backup or "host_pool" * pools_by_default) == "host_pool":
+        return "loss", "Retracted requests go to a host pool of fixed size, and are aborted once it is full."
+    if env.capacity.state_slots:
+        return "loss", "Retraction with recurrent states has not been shown to lose nothing."
+    return "retraction", "A full pool retracts requests to host memory, from which they resume."
+
+
+def _last_request(env: Envelope) -> Bound:
+    """Retraction stops at one request, and aborts it if what cannot be retracted leaves it no room."""
+    pool, _ = _token_pool(env)
+    label = "last request after retraction"
+    if env.settings.role == "decode":
+        needed, reserved = reserve_for_last_request(env), env.settings.num_reserved_decode_tokens
+        why = (
+            "Preallocated prompts cannot be retracted, so the tokens reserved for them must cover"
+            " the output of the one request left running."
+        )
+        return env.counted(pool, label, "tokens", needed, reserved, "loss", why)
+    parks = env.settings.chunked_prefill_size is not None and not env.release.chunk_is_forced_without_room
+    why = "Retraction leaves one request running, which must fit"
+    why += " beside a chunked prompt that waits for room and keeps its pages." if parks else "."
+    tokens = env.held + (env.paged(env.longest) if parks else 0)
+    return env.in_pages(pool, label, tokens, env.pool_tokens, "loss", why)
+
+
+def _device_buffers(env: Envelope) -> Bound:
+    """Admission reserves nothing for the growth of buffers, and the decode check wants a page for each."""
+    hisparse = env.settings.hisparse
+    assert hisparse is not None
+    buffer = env.paged(hisparse.device_buffer_size) + env.page
+    if env.settings.speculation:  # whole from the start, with scratch for the draft tokens' top-k
+        buffer += env.paged(env.draft_tokens * max(hisparse.top_k, env.model.index_topk))
+    elif env.held < hisparse.device_buffer_size:
+        buffer = env.held
+    if env.settings.role == "decode":
+        why = f"{env.rows:,} requests can each hold a buffer of {buffer:,} tokens."
+    else:
+        buffer = max(buffer, env.paged(env.prompt))
+        why = (
+            f"A prompt stays whole on the GPU until its copy to the host lands, and {env.rows:,} can at once."
+        )
+    tokens = env.rows * buffer + env.running * env.page
+    return env.in_pages("hisparse_device", "HiSparse device pages", tokens, env.pool_tokens, "crash", why)
+
+
+def _one_request(env: Envelope, retracts: bool) -> Bound:
+    """An empty server must admit the longest request, and not cut its output. HiSparse does not help."""
+    # A retracted request comes back with its output, which can end just inside one more page.
+    prompt = env.prompt + env.page - 1 if retracts or env.recomputes else env.paged(env.prompt)
+    tokens = max(prompt + env.output + env.page + 1 + env.overshoot, env.prompt + PROMPT_MARGIN_TOKENS)
+    why = "The longest request must fit an empty pool, or it is refused, cut short or never admitted."
+    if env.settings.role == "decode":
+        stored = env.held if retracts else env.paged(env.prompt)
+        tokens = max(tokens, stored + env.settings.num_reserved_decode_tokens)
+    pool: Pool = "hisparse_device" if env.settings.hisparse else "kv_pages"
+    room = env.pool_tokens
+    role = env.settings.role
+    return Bound(
+        role, pool, "one request", "tokens", tokens, room, env.pool_is_exact, "loss", tokens <= room, why
+    )
+
+
+def _context_length(env: Envelope) -> Bound:
+    why = "A request whose prompt and max_new_tokens reach the context length is refused or cut short."
+    needed, length = context_tokens(env), env.settings.context_length
+    return env.counted("kv_pages", "context length", "tokens", needed, length, "loss", why)
+
+
+def _sessions(env: Envelope, faults: frozenset[str]) -> list[Bound]:
+    """An idle session keeps its row and its pages, and none of that can be evicted."""
+    limits = env.limits
+    counts_rows = env.release.admission_counts_session_rows
+    others = 1 if counts_rows or limits.sessions_only else env.running
+    why = "Every open session holds a request row" + (
+        ", and a turn waits until one more is free." if counts_rows else ", which admission overlooks."
+    )
+    rows = limits.sessions + others
+    bounds = [
+        env.counted(
+            "request_rows", "request rows", "rows", rows, env.running, "loss" if counts_rows else "crash", why
+        )
+    ]
+
+    # Admission wants room for max_new_tokens, however early the turn will end.
+    turn = env.output + 2 * env.page + (0 if limits.sessions_only else env.paged(limits.max_input_tokens))
+    why = (
+        f"{limits.sessions:,} idle sessions can each hold {env.longest:,} tokens while a request is admitted."
+    )
+    tokens = limits.sessions * env.held + turn
+    bounds.append(env.in_pages("kv_pages", "pages held by sessions", tokens, env.pool_tokens, "loss", why))
+
+    if "session_logprob_leak" in faults and limits.prompt_logprobs:
+        why = "With prompt logprobs, every turn after the first leaks its session's history for good."
+        bounds.append(env.in_pages("kv_pages", "pages leaked by a turn", env.longest, 0, "crash", why))
+    return bounds
+
+
+def _state_slots(env: Envelope) -> Bound:
+    capacity = env.capacity
+    slots = env.running * capacity.state_slots_per_request + capacity.extra_rows
+    why = f"Each running request takes {capacity.state_slots_per_request}; cached states can be evicted."
+    return env.counted("state_slots", "state slots", "slots", slots, capacity.state_slots, "crash", why)

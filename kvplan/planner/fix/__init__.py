@@ -1,0 +1,73 @@
+"""The smallest change of flags that is `safe`, and its price."""
+
+from kvplan.planner.answer import Fix, FlagChange
+from kvplan.planner.fix.advice import fraction_advice, last_resorts, upgrade_advice
+from kvplan.planner.fix.repair import changed_fields, problems, repairs
+from kvplan.planner.judge import Judgement, judge, launched_of, server_plans
+from kvplan.planner.load import as_backlog
+from kvplan.planner.question import Launched, Question
+from kvplan.sim.simulate import simulate
+from kvplan.spec.launch.command import flag_changes
+from kvplan.workload.build import head
+from kvplan.workload.traffic import Traffic
+
+_WORTH_OF_A_FLAG = 1.15  # one more changed flag must buy this much throughput
+_MOST_RIVALS = 10
+_PROBE_REQUESTS = 600
+
+
+def find_fix(question: Question, original: Judgement | None) -> tuple[Fix | None, list[str]]:
+    """The fix, if a flag helps, and advice. `original` is None if the launch does not start."""
+    launched = question.launched
+    if not problems(question, launched) and not any(flags.unmodelled for flags, _ in launched):
+        return None, ["Memory is not at fault, so no flag helps: add servers, or send less load."]
+    rivals = repairs(question, launched)[:_MOST_RIVALS]
+    if not rivals:
+        return None, ["No flag makes this safe.", *last_resorts(question, launched)]
+    traffic = original.traffic if original else question.traffic(question.deploy(rivals[0]))
+    judged = (
+        judge(question, question.deploy(rival), traffic) for rival in _ranked(question, rivals, traffic)
+    )
+    fixed = next((judgement for judgement in judged if judgement.verdict == "safe"), None)
+    advice = [*fraction_advice(question, launched, launched_of(fixed.deployment) if fixed else rivals[0])]
+    if problems(question, launched):
+        advice += upgrade_advice(question, launched)
+    if fixed is None:
+        changes = " ".join(
+            f"{change.flag} {change.after or ''}".strip() for change in _changes(question, rivals[0])
+        )
+        lost = f"Flags alone do not help. With {changes} memory is safe, but this load still loses requests"
+        return None, [f"{lost} in the queues: add servers, or send less load.", *advice]
+    return _priced(question, original, fixed), advice
+
+
+def _ranked(question: Question, rivals: list[Launched], traffic: Traffic) -> list[Launched]:
+    """At saturation, where a tighter limit shows its cost, unless the clients set the load themselves."""
+    if len(rivals) == 1:
+        return rivals
+    probe = head(traffic, _PROBE_REQUESTS)
+    probe = as_backlog(probe) if probe.arrivals == "timed" else probe
+
+    def worth(rival: Launched) -> float:
+        speed = simulate(question.deploy(rival), probe, timeline=False).metrics.output_tok_s
+        return speed / _WORTH_OF_A_FLAG ** len(changed_fields(question.launched, rival))
+
+    return sorted(rivals, key=worth, reverse=True)
+
+
+def _changes(question: Question, fixed: Launched) -> tuple[FlagChange, ...]:
+    return tuple(
+        FlagChange(before.role, *change)
+        for (before, _), (after, _) in zip(question.launched, fixed, strict=True)
+        for change in flag_changes(before, after, question.platform.release)
+    )
+
+
+def _priced(question: Question, original: Judgement | None, fixed: Judgement) -> Fix:
+    metrics, change = fixed.run.metrics, None
+    if original and original.verdict == "survived" and original.run.metrics.output_tok_s:
+        change = metrics.output_tok_s / original.run.metrics.output_tok_s - 1
+    servers = server_plans(fixed.deployment, question.limits)
+    return Fix(
+        servers, _changes(question, launched_of(fixed.deployment)), metrics, change, fixed.run.timeline
+    )

@@ -1,0 +1,141 @@
+"""The flags that a fix may move, which way, and which pools each can help."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvplan._units import round_up
+from kvplan.planner.bounds.envelope import Envelope
+from kvplan.planner.bounds.tokens import context_tokens, reserve_against_retraction
+from kvplan.spec.failure import Pool
+from kvplan.spec.flags import Flags
+from kvplan.spec.model import Model
+
+_SMALLEST_CHUNK = 512
+_TOKEN_POOLS: tuple[Pool, ...] = ("kv_pages", "hisparse_logical", "hisparse_device")
+
+
+@dataclass(frozen=True, slots=True)
+class Lever:
+    field: str  # of `Flags`
+    values: Sequence[Any]  # the nearest first; each helps at least as much as the one before
+    pools: tuple[Pool | None, ...]  # None stands for flags that SGLang refuses
+    way: str = "set"  # a fix does not move one field two ways
+    costs_a_feature: bool = False
+    also: Callable[[Flags], Flags] | None = None
+
+    def applied(self, flags: Flags, value: Any) -> Flags:
+        changed = replace(flags, **{self.field: value})
+        return self.also(changed) if self.also else changed
+
+
+def sizing_levers(flags: Flags, env: Envelope) -> Iterator[Lever]:
+    """`env` has the values in force, SGLang's defaults included."""
+    settings, ranks, page = env.settings, env.settings.attn_dp_size, env.page
+    percent = settings.mem_fraction_static * 100
+    lower = [value / 100 for value in range(99, 4, -1) if value < percent - 1e-6]
+    higher = [value / 100 for value in range(5, 99) if value > percent + 1e-6]
+    yield Lever("mem_fraction_static", lower, ("gpu_bytes", "host_ram"), "down")
+    yield Lever("mem_fraction_static", higher, ("gpu_bytes", *_TOKEN_POOLS), "up")
+
+    fewer = range((env.running - 1) * ranks, 0, -ranks)
+    yield Lever(
+        "max_running_requests", fewer, ("gpu_bytes", "host_ram", "state_slots", *_TOKEN_POOLS), "down"
+    )
+    yield Lever("max_running_requests", [(env.limits.sessions + 1) * ranks], ("request_rows",), "up")
+
+    if flags.max_total_tokens is not None:
+        larger = range(round_up(flags.max_total_tokens + 1, page), 1 << 27, page)
+        yield Lever("max_total_tokens", larger, _TOKEN_POOLS, "up")
+    smaller = range(env.capacity.max_total_num_tokens - page, 0, -page)
+    yield Lever(
+        "max_total_tokens",
+        smaller,
+        ("host_ram", "gpu_bytes") if flags.max_total_tokens else ("host_ram",),
+        "down",
+    )
+
+    needed = min(context_tokens(env), env.model.context_length)
+    if needed != settings.context_length:
+        too_short = needed > settings.context_length
+        yield Lever("context_length", [needed], ("kv_pages",) if too_short else ("gpu_bytes", None))
+    if settings.decode_graph_max_bs:
+        yield Lever("cuda_graph_max_bs", _halves(settings.decode_graph_max_bs, 8), ("gpu_bytes",), "down")
+    yield from _decode_levers(env) if settings.role == "decode" else _prefill_levers(env)
+    yield from _pool_levers(flags, env)
+
+
+def _prefill_levers(env: Envelope) -> Iterator[Lever]:
+    settings = env.settings
+    chunks = _halves(settings.chunked_prefill_size or 32_768, _SMALLEST_CHUNK)
+    yield Lever(
+        "chunked_prefill_size", [size * settings.attn_dp_size for size in chunks], ("gpu_bytes",), "down"
+    )
+    batch = settings.prefill_max_requests or min(env.running, 256)
+    yield Lever("prefill_max_requests", _halves(batch, 1), ("gpu_bytes",), "down")
+    if settings.prefill_graphs:
+        yield Lever("disable_prefill_cuda_graph", [True], ("gpu_bytes",))
+    if not env.release.decode_check_counts_pages:
+        yield Lever("page_size", [1], ("kv_pages",))
+
+
+def _decode_levers(env: Envelope) -> Iterator[Lever]:
+    reserved = env.settings.num_reserved_decode_tokens
+    more = range(reserved + 1, reserve_against_retraction(env) + 1)
+    yield Lever("num_reserved_decode_tokens", more, ("host_ram", *_TOKEN_POOLS), "up")
+    yield Lever("num_reserved_decode_tokens", range(reserved - 1, -1, -1), _TOKEN_POOLS, "down")
+    fewer = range(env.capacity.extra_rows - 1, -1, -1)
+    yield Lever("decode_extra_slots", fewer, ("state_slots", *_TOKEN_POOLS), "down")
+    if not env.settings.hisparse:
+        yield Lever("decode_retraction_backup", ["cpu_tensor"], ("kv_pages",))
+
+
+def _pool_levers(flags: Flags, env: Envelope) -> Iterator[Lever]:
+    if hisparse := flags.hisparse:
+        ratio = hisparse.host_to_device_ratio
+        lower = [replace(hisparse, host_to_device_ratio=value) for value in range(ratio - 1, 0, -1)]
+        yield Lever("hisparse", lower, ("gpu_bytes", "host_ram", "hisparse_device"), "down")
+    if flags.hicache_size_gb:
+        yield Lever("hicache_size_gb", range(flags.hicache_size_gb - 1, 0, -1), ("host_ram",), "down")
+    elif env.settings.hicache_ratio:
+        tenths = range(int(env.settings.hicache_ratio * 10) - 1, 10, -1)
+        yield Lever("hicache_ratio", [value / 10 for value in tenths], ("host_ram",), "down")
+    if env.model.linear_attention_layers:
+        slots = (env.rows + env.limits.sessions + 1) * 5 * env.settings.attn_dp_size
+        yield Lever("max_mamba_cache_size", [slots], ("gpu_bytes", "state_slots", "request_rows", "kv_pages"))
+    if env.settings.kv_cache_dtype == "bfloat16":
+        pools = ("gpu_bytes", "host_ram", *_TOKEN_POOLS)
+        yield Lever("kv_cache_dtype", ["fp8_e4m3"], pools, costs_a_feature=True, also=_default_backends)
+
+
+def feature_levers(flags: Flags, model: Model, gpus: int) -> Iterator[Lever]:
+    """Those that need no started server: they undo what SGLang refuses, or give something up."""
+    everything = (None, "gpu_bytes", "host_ram", "state_slots", "request_rows", *_TOKEN_POOLS)
+    if flags.hisparse:
+        yield Lever("disable_radix_cache", [True], (None,))
+        larger = replace(flags.hisparse, device_buffer_size=2 * max(flags.hisparse.top_k, model.index_topk))
+        yield Lever("hisparse", [larger], (None,))
+        yield Lever("hisparse", [None], everything, costs_a_feature=True)
+    if flags.chunked_prefill_size:
+        grain = max(flags.page_size or 1, 64 * model.index_kpool) * flags.attn_dp_size
+        yield Lever("chunked_prefill_size", [max(flags.chunked_prefill_size // grain, 1) * grain], (None,))
+    yield Lever("dsa_prefill_backend", [None], (None,), also=_default_backends)
+    for field in ("context_length", "kv_cache_dtype", "decode_retraction_backup", "page_size"):
+        yield Lever(field, [None], (None,))
+    yield Lever("ep_size", [size for size in (2, 4, 8, 16) if size <= flags.tp_size], (None,))
+    yield Lever("enable_mixed_chunk", [False], (None, "kv_pages"))
+    yield Lever("enable_hierarchical_cache", [False], (None, "host_ram"), costs_a_feature=True)
+    yield Lever("speculation", [None], everything, costs_a_feature=True)
+    fewer_ranks = [ranks for ranks in range(flags.attn_dp_size - 1, 0, -1) if flags.tp_size % ranks == 0]
+    yield Lever("attn_dp_size", fewer_ranks, everything, "down", costs_a_feature=True)
+    wider = [size for size in (1, 2, 4, 8, 16, 32, 64) if flags.tp_size < size <= gpus]
+    yield Lever("tp_size", wider, everything, "up", costs_a_feature=True)
+
+
+def _default_backends(flags: Flags) -> Flags:
+    return replace(flags, dsa_prefill_backend=None, dsa_decode_backend=None)
+
+
+def _halves(value: int, least: int) -> list[int]:
+    """The powers of two below `value`, down to `least`."""
+    return [1 << bit for bit in range(value.bit_length(), -1, -1) if least <= 1 << bit < value]

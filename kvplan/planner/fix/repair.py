@@ -1,0 +1,179 @@
+"""The fewest changes of flags after which every bound holds. No simulation runs here."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+
+from kvplan.planner.bounds import broken, deployment_bounds
+from kvplan.planner.bounds.envelope import Envelope, envelope_of
+from kvplan.planner.fix.levers import Lever, feature_levers, sizing_levers
+from kvplan.planner.question import Launched, Question, gpus_of
+from kvplan.spec.capacity import capacity_for
+from kvplan.spec.failure import Pool, WontStartError
+from kvplan.spec.flags import Flags
+from kvplan.spec.resolve import resolve
+from kvplan.spec.server import Tier
+from kvplan.spec.startup import start_server
+
+_MOST_MOVES = 7
+_BEAM = 8
+_NOMINAL_POOL_TOKENS = 1 << 22
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    tier: int
+    pool: Pool | None
+    name: str
+    excess: float  # the share of the worst case that does not fit
+    stops_the_start: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class _State:
+    launched: Launched
+    problems: tuple[Problem, ...]
+    ways: frozenset[tuple[int, str, str]] = frozenset()  # the tier, field and way of each move so far
+
+
+def problems(question: Question, launched: Launched) -> tuple[Problem, ...]:
+    tiers = []
+    for index, (flags, count) in enumerate(launched):
+        try:
+            tiers.append(Tier(start_server(flags, question.platform), count))
+        except WontStartError as error:
+            name = re.sub(r"[\d.,]+", "", error.failure.message)[:40]
+            return (Problem(index, error.failure.pool, name, 1.0, stops_the_start=True),)
+    roles = [flags.role for flags, _ in launched]
+    bounds = deployment_bounds(question.deployment(tiers), question.limits)
+    return tuple(
+        Problem(roles.index(bound.role), bound.pool, bound.label, 1 - bound.capacity / bound.worst_case)
+        for bound in broken(bounds, question.scenario.no_retraction)
+    )
+
+
+def repairs(question: Question, launched: Launched) -> list[Launched]:
+    """The shortest first. Features and the layout are given up only if nothing else works."""
+    launched = tuple((_modelled(flags), count) for flags, count in launched)
+    found = _search(question, launched, keep_features=True) or _search(
+        question, launched, keep_features=False
+    )
+    trimmed = dict.fromkeys(_without_needless_changes(question, launched, repair) for repair in found)
+    return sorted(trimmed, key=lambda repair: len(changed_fields(launched, repair)))
+
+
+def changed_fields(before: Launched, after: Launched) -> list[tuple[int, str]]:
+    return [
+        (tier, field.name)
+        for tier, ((old, _), (new, _)) in enumerate(zip(before, after, strict=True))
+        for field in fields(Flags)
+        if getattr(old, field.name) != getattr(new, field.name)
+    ]
+
+
+def with_flags(launched: Launched, tier: int, flags: Flags) -> Launched:
+    return tuple((flags if index == tier else old, count) for index, (old, count) in enumerate(launched))
+
+
+def _search(question: Question, launched: Launched, keep_features: bool) -> list[Launched]:
+    """Breadth first, one level past the first success: a second flag can be much cheaper than one alone."""
+    level = [_State(launched, problems(question, launched))]
+    if not level[0].problems:
+        return [launched]
+    found: list[Launched] = []
+    seen = {launched}
+    for _ in range(_MOST_MOVES):
+        moved = {new.launched: new for old in level for new in _moves(question, old, keep_features)}
+        states = [state for key, state in moved.items() if key not in seen]
+        seen |= moved.keys()
+        had_found = bool(found)
+        found += [state.launched for state in states if not state.problems]
+        if had_found:
+            break
+        level = sorted((state for state in states if state.problems), key=_distance)[:_BEAM]
+    return found
+
+
+def _distance(state: _State) -> float:
+    return sum(problem.excess + 4 * problem.stops_the_start for problem in state.problems)
+
+
+def _moves(question: Question, state: _State, keep_features: bool) -> Iterator[_State]:
+    for problem in state.problems:
+        flags, count = state.launched[problem.tier]
+        for lever in _levers(question, state.launched, flags, count):
+            ways = {way for tier, field, way in state.ways if (tier, field) == (problem.tier, lever.field)}
+            allowed = ways <= {lever.way} and not (keep_features and lever.costs_a_feature)
+            if allowed and problem.pool in lever.pools and lever.values:
+                yield from _pull(question, state, problem, lever)
+
+
+def _levers(question: Question, launched: Launched, flags: Flags, count: int) -> Iterator[Lever]:
+    if env := _envelope(question, flags):
+        yield from sizing_levers(flags, env)
+    spare = (question.scenario.gpus or gpus_of(launched)) - gpus_of(launched)
+    yield from feature_levers(
+        flags, question.platform.model, flags.tp_size + spare // (count * flags.dp_size)
+    )
+
+
+def _envelope(question: Question, flags: Flags) -> Envelope | None:
+    """A server that runs out of memory while starting still has settings to move from."""
+    platform = question.platform
+    try:
+        settings = resolve(flags, platform)
+    except WontStartError:
+        return None
+    try:
+        return envelope_of(start_server(flags, platform), question.limits)
+    except WontStartError:
+        capacity = capacity_for(settings, platform.release, _NOMINAL_POOL_TOKENS)
+        tokens = capacity.max_total_num_tokens
+        return Envelope(platform.model, platform.release, settings, capacity, question.limits, tokens, False)
+
+
+def _pull(question: Question, state: _State, problem: Problem, lever: Lever) -> Iterator[_State]:
+    """Just far enough to clear the problem, or all the way if that at least eases it."""
+    ways = state.ways | {(problem.tier, lever.field, lever.way)}
+
+    def at(position: int) -> _State:
+        # Prefill and decode servers must agree on the format of the KV that they exchange.
+        shared = lever.field in ("kv_cache_dtype", "speculation", "page_size")
+        launched = tuple(
+            (lever.applied(flags, lever.values[position]) if shared or tier == problem.tier else flags, count)
+            for tier, (flags, count) in enumerate(state.launched)
+        )
+        return _State(launched, problems(question, launched), ways)
+
+    def left_of_it(moved: _State) -> float:
+        same = (problem.tier, problem.pool, problem.name)
+        return max((p.excess for p in moved.problems if (p.tier, p.pool, p.name) == same), default=0.0)
+
+    last = len(lever.values) - 1
+    farthest = at(last)
+    if not left_of_it(farthest):
+        yield at(bisect_left(range(last), True, key=lambda position: not left_of_it(at(position))))
+    elif left_of_it(farthest) < 0.9 * problem.excess:
+        yield farthest
+
+
+def _without_needless_changes(question: Question, before: Launched, after: Launched) -> Launched:
+    for tier, field in changed_fields(before, after):
+        if field not in ("kv_cache_dtype", "speculation", "page_size") or len(after) == 1:
+            restored = replace(after[tier][0], **{field: getattr(before[tier][0], field)})
+            if not problems(question, with_flags(after, tier, restored)):
+                after = with_flags(after, tier, restored)
+    return after
+
+
+def _modelled(flags: Flags) -> Flags:
+    """Spelled as the release wants, and without what rules out `safe` by not being modelled."""
+    kept, dropping = [], False
+    for word in flags.other_argv:
+        if word.startswith("--"):
+            dropping = word.partition("=")[0] in flags.unmodelled
+        if not dropping:
+            kept.append(word)
+    env = tuple(pair for pair in flags.env if pair[0] not in flags.unmodelled)
+    return replace(flags, other_argv=tuple(kept), env=env, unmodelled=(), refused=())

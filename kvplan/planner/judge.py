@@ -1,0 +1,137 @@
+"""The verdict on one deployment: what a run shows, and what the bounds rule out."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from kvplan.planner.answer import Answer, Bound, ServerMemory, ServerPlan, Verdict
+from kvplan.planner.bounds import broken, deployment_bounds
+from kvplan.planner.bounds.bytes import worst_gpu_bytes
+from kvplan.planner.bounds.envelope import envelope_of
+from kvplan.planner.question import DEFAULT_ROUTER, Launched, Question, gpus_of
+from kvplan.planner.remarks import conditions, notes
+from kvplan.sim.accuracy import MEASURED_ERROR
+from kvplan.sim.run import Run
+from kvplan.sim.simulate import simulate
+from kvplan.sim.steptime.steps import default_accept_length
+from kvplan.spec.failure import Failure
+from kvplan.spec.flags import Flags
+from kvplan.spec.launch.command import router_command, to_argv, to_command, to_env
+from kvplan.spec.releases import Release
+from kvplan.spec.server import Deployment
+from kvplan.workload.traffic import Limits, Traffic
+
+Progress = Callable[[int, int], None]  # called with how much is done, and the total
+Kind = Literal["recommend", "check", "simulate"]
+
+
+@dataclass(frozen=True, slots=True)
+class Judgement:
+    deployment: Deployment
+    traffic: Traffic
+    run: Run
+    bounds: list[Bound]
+    verdict: Verdict
+
+
+def judge(
+    question: Question, deployment: Deployment, traffic: Traffic, progress: Progress | None = None
+) -> Judgement:
+    run = simulate(deployment, traffic, progress=progress)
+    bounds = deployment_bounds(deployment, question.limits)
+    no_retraction = question.scenario.no_retraction
+    modelled = not any(tier.server.flags.unmodelled for tier in deployment.tiers)
+    proven = modelled and not broken(bounds, no_retraction)
+    return Judgement(deployment, traffic, run, bounds, verdict_of(run.failures, proven, no_retraction))
+
+
+def verdict_of(failures: Iterable[Failure], proven: bool, no_retraction: bool) -> Verdict:
+    """A failure in the run outweighs any proof."""
+    kinds = {failure.kind for failure in failures}
+    if "crash" in kinds:
+        return "crashes"
+    if kinds - (set() if no_retraction else {"retraction"}):
+        return "degrades"
+    return "safe" if proven else "survived"
+
+
+def to_answer(kind: Kind, question: Question, judgement: Judgement) -> Answer:
+    deployment, run = judgement.deployment, judgement.run
+    launched = launched_of(deployment)
+    requests = len(judgement.traffic.requests)
+    gpus = question.scenario.gpus or gpus_of(launched)
+    return Answer(
+        kind=kind,
+        verdict=judgement.verdict,
+        setup=question.setup(gpus, requests),
+        limits=question.limits,
+        assumed=_assumed(question, deployment, requests),
+        servers=server_plans(deployment, question.limits),
+        router_command=router_command(launched, deployment.router),
+        bounds=tuple(judgement.bounds),
+        failures=run.failures,
+        metrics=run.metrics,
+        latency_error=dict(MEASURED_ERROR),
+        notes=tuple(notes(deployment, judgement.traffic, run.metrics)),
+        conditions=tuple(conditions(deployment, question.limits)),
+        warnings=tuple(dict.fromkeys(question.warnings + judgement.traffic.warnings)),
+        timeline=run.timeline,
+    )
+
+
+def wont_start_answer(kind: Kind, question: Question, launched: Launched, failure: Failure) -> Answer:
+    release = question.platform.release
+    gpus = question.scenario.gpus or gpus_of(launched)
+    return Answer(
+        kind=kind,
+        verdict="wont-start",
+        setup=question.setup(gpus, len(question.sample.requests)),
+        limits=question.limits,
+        assumed=question.assumed | ({} if question.scenario.gpus else {"gpus": gpus}),
+        servers=tuple(_plan(flags, count, release, ServerMemory()) for flags, count in launched),
+        failures=(failure,),
+        warnings=question.warnings,
+    )
+
+
+def launched_of(deployment: Deployment) -> Launched:
+    return tuple((tier.server.flags, tier.count) for tier in deployment.tiers)
+
+
+def server_plans(deployment: Deployment, limits: Limits) -> tuple[ServerPlan, ...]:
+    plans = []
+    for tier in deployment.tiers:
+        server = tier.server
+        memory = ServerMemory(
+            server.capacity.max_total_num_tokens,
+            server.capacity.max_running_requests,
+            server.memory.host_bytes_per_node,
+            server.memory.total_bytes,
+            worst_gpu_bytes(server, envelope_of(server, limits)),
+        )
+        plans.append(_plan(server.flags, tier.count, server.platform.release, memory))
+    return tuple(plans)
+
+
+def _plan(flags: Flags, count: int, release: Release, memory: ServerMemory) -> ServerPlan:
+    argv, env = tuple(to_argv(flags, release)), dict(to_env(flags, release))
+    gpus = flags.tp_size * flags.dp_size
+    return ServerPlan(flags.role, count, gpus, to_command(flags, release), argv, env, memory)
+
+
+def _assumed(
+    question: Question, deployment: Deployment, requests: int
+) -> dict[str, str | int | float | bool]:
+    scenario, assumed = question.scenario, dict(question.assumed)
+    settings = deployment.tiers[-1].server.settings
+    if scenario.gpus is None:
+        assumed["gpus"] = gpus_of(launched_of(deployment))
+    if question.length_is_open:
+        assumed["requests"] = requests
+    if scenario.router is None and any(tier.count > 1 for tier in deployment.tiers):
+        assumed["router"] = DEFAULT_ROUTER
+    if scenario.link_gb_s is None and settings.role != "unified":
+        assumed["link_gb_s"] = question.platform.gpu.nic_gb_s
+    if scenario.accept_length is None and settings.speculation:
+        assumed["accept_length"] = round(default_accept_length(settings), 2)
+    return assumed

@@ -1,0 +1,28 @@
+"""Traffic at saturation, and what a run says of the load that a deployment can carry."""
+
+from dataclasses import replace
+
+from kvplan._units import NS_PER_S
+from kvplan.sim.run import Metrics
+from kvplan.workload.table import RequestTable
+from kvplan.workload.traffic import Traffic
+
+
+def as_backlog(traffic: Traffic) -> Traffic:
+    requests = RequestTable.of(traffic.requests).replace(arrival_ns=0)
+    return replace(traffic, requests=requests, arrivals="backlog", concurrency=None)
+
+
+def requests_per_s(metrics: Metrics) -> float:
+    """At steady state."""
+    return (
+        metrics.steady_output_tok_s * metrics.completed / metrics.output_tokens
+        if metrics.output_tokens
+        else 0.0
+    )
+
+
+def offered_per_s(traffic: Traffic) -> float:
+    """Requests a second of timed traffic."""
+    span_ns = max(RequestTable.of(traffic.requests).values("arrival_ns"))
+    return len(traffic.requests) * NS_PER_S / span_ns if span_ns else float("inf")

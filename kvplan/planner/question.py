@@ -1,0 +1,221 @@
+"""From a scenario to the platform, the launches and the traffic that it names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kvplan._errors import InputError, did_you_mean
+from kvplan._quantities import parse_bytes
+from kvplan._units import MIB, format_bytes
+from kvplan.planner.answer import Setup
+from kvplan.planner.scenario import Scenario
+from kvplan.sim.scheduler.interface import FAULTS
+from kvplan.spec.flags import Flags
+from kvplan.spec.gpu import Gpu, find_gpu
+from kvplan.spec.launch.read import Launch, launch_flags, read_launch
+from kvplan.spec.models import find_model
+from kvplan.spec.profile import Profile
+from kvplan.spec.releases import NEWEST_RELEASE, find_release
+from kvplan.spec.server import Deployment, Platform, Router, Tier
+from kvplan.spec.startup import start_server
+from kvplan.workload.build import build_traffic, mean_lengths, workload_defaults
+from kvplan.workload.traffic import Limits, Traffic
+
+DEFAULT_MODEL = "deepseek-ai/DeepSeek-V3.2"
+DEFAULT_GPU = "H200"
+DEFAULT_GPUS = 8
+DEFAULT_ROUTER: Router = "least_loaded"
+STEADY_WAVES = 8  # times that a default run replaces every running request
+FEWEST_REQUESTS, MOST_REQUESTS = 256, 20_000
+
+Launched = tuple[tuple[Flags, int], ...]  # each kind of server, and how many of it
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    scenario: Scenario
+    platform: Platform
+    launched: Launched  # empty for `recommend`
+    sample: Traffic  # the traffic itself, unless its length is left to us
+    assumed: dict[str, str | int | float | bool]
+    warnings: tuple[str, ...]
+
+    @property
+    def limits(self) -> Limits:
+        return self.sample.limits
+
+    @property
+    def length_is_open(self) -> bool:
+        workload = self.scenario.workload
+        return workload.requests is None and workload.trace is None and workload.sessions is None
+
+    def deploy(self, launched: Launched) -> Deployment:
+        """Raises WontStartError."""
+        return self.deployment([Tier(start_server(flags, self.platform), count) for flags, count in launched])
+
+    def deployment(self, tiers: Sequence[Tier]) -> Deployment:
+        scenario = self.scenario
+        router = scenario.router or DEFAULT_ROUTER
+        faults = frozenset(scenario.faults)
+        return Deployment(tuple(tiers), router, scenario.link_gb_s, scenario.accept_length, faults)
+
+    def traffic(self, deployment: Deployment) -> Traffic:
+        """Enough requests to reach a steady state on `deployment`, unless the user said how many."""
+        if not self.length_is_open:
+            return self.sample
+        at_once = self.sample.concurrency or requests_at_once(deployment, self.sample)
+        return self.generate(min(max(STEADY_WAVES * at_once, FEWEST_REQUESTS), MOST_REQUESTS))
+
+    def generate(self, requests: int) -> Traffic:
+        workload = replace(self.scenario.workload, requests=requests)
+        return replace(build_traffic(workload, requests), limits=self.limits)
+
+    def setup(self, gpus: int, requests: int) -> Setup:
+        scenario, platform = self.scenario, self.platform
+        return Setup(
+            platform.model,
+            platform.gpu,
+            gpus,
+            platform.host_ram_bytes,
+            platform.release.asked_for,
+            platform.profile,
+            replace(scenario.workload, requests=requests) if self.length_is_open else scenario.workload,
+            scenario.router or DEFAULT_ROUTER,
+            scenario.link_gb_s,
+            scenario.accept_length,
+            scenario.faults,
+        )
+
+
+def requests_at_once(deployment: Deployment, traffic: Traffic) -> int:
+    """Roughly how many requests of this traffic the deployment holds when it is saturated."""
+    server, count = deployment.tiers[-1].server, deployment.tiers[-1].count
+    settings, capacity = server.settings, server.capacity
+    mean_input, mean_output = mean_lengths(traffic)
+    ratio = settings.hisparse.host_to_device_ratio if settings.hisparse else 1
+    fitting = int(ratio * capacity.max_total_num_tokens / (mean_input + mean_output / 2)) + 1
+    if settings.role == "prefill":
+        fitting = min(
+            fitting, int((settings.chunked_prefill_size or settings.max_prefill_tokens) / mean_input) + 2
+        )
+    return min(fitting, capacity.max_running_requests) * settings.attn_dp_size * settings.dp_size * count
+
+
+def ask(scenario: Scenario, default_launch: bool = False) -> Question:
+    _check_numbers(scenario)
+    texts = [scenario.launch] if isinstance(scenario.launch, str) else list(scenario.launch)
+    if default_launch and not texts:
+        texts = [f"--tp-size {max((scenario.gpus or DEFAULT_GPUS) // max(scenario.replicas, default=1), 1)}"]
+    launches = [launch for text in texts for launch in read_launch(text)]
+    named_release = next((launch.release for launch in launches if launch.release), None)
+    release = find_release(scenario.sglang or named_release or NEWEST_RELEASE)
+    servers = [launch_flags(launch, release) for launch in launches]
+    named_model = next((flags.model_path for flags in servers if flags.model_path), None)
+    quantization = scenario.quantization or next((f.quantization for f in servers if f.quantization), None)
+    model = find_model(scenario.model or named_model or DEFAULT_MODEL, quantization)
+    gpu = scenario.gpu if isinstance(scenario.gpu, Gpu) else find_gpu(scenario.gpu or DEFAULT_GPU)
+    host_ram = (
+        gpu.host_ram_mib * MIB if scenario.host_ram is None else parse_bytes(scenario.host_ram, "--host-ram")
+    )
+    platform = Platform(model, gpu, release, host_ram, _profile(scenario))
+    servers = [
+        replace(flags, model_path=flags.model_path or scenario.model or model.name) for flags in servers
+    ]
+    launched = _counted(scenario, launches, servers)
+    sample = _note_sessions_only(build_traffic(scenario.workload, FEWEST_REQUESTS))
+
+    defaults = {
+        "model": (scenario.model or named_model, model.name),
+        "gpu": (scenario.gpu, gpu.name),
+        "host_ram": (scenario.host_ram, format_bytes(host_ram)),
+        "sglang": (scenario.sglang or named_release, release.name),
+    }
+    assumed = {name: default for name, (given, default) in defaults.items() if given is None}
+    if texts and not scenario.launch:
+        assumed["launch"] = texts[0]
+    warnings = [release.warning, *(text for launch in launches for text in launch.warnings), *sample.warnings]
+    warnings.append(_idle_gpus_warning(scenario, launched))
+    return Question(
+        scenario,
+        platform,
+        launched,
+        sample,
+        assumed | workload_defaults(scenario.workload),
+        tuple(dict.fromkeys(filter(None, warnings))),
+    )
+
+
+def deployment_and_traffic(scenario: Scenario) -> tuple[Deployment, Traffic]:
+    """What the scenario's launch starts, and what it is sent. Raises WontStartError."""
+    question = ask(scenario, default_launch=True)
+    deployment = question.deploy(question.launched)
+    return deployment, question.traffic(deployment)
+
+
+def gpus_of(launched: Launched) -> int:
+    return sum(flags.tp_size * flags.dp_size * count for flags, count in launched)
+
+
+def _check_numbers(scenario: Scenario) -> None:
+    positive = {
+        "--gpus": scenario.gpus,
+        "--replicas": min(scenario.replicas, default=None),
+        "--link-gb-s": scenario.link_gb_s,
+        "--ttft": scenario.ttft_ms,
+        "--tpot": scenario.tpot_ms,
+    }
+    for option, value in positive.items():
+        if value is not None and not 0 < value < float("inf"):
+            raise InputError(f"{option} must be above 0, not {value}.")
+    if scenario.host_ratio is not None and scenario.host_ratio < 0:
+        raise InputError(f"--host-ratio must be 0 (HiSparse off) or more, not {scenario.host_ratio}.")
+    if scenario.accept_length is not None and not 1 <= scenario.accept_length < float("inf"):
+        raise InputError(f"--accept-length must be at least 1, not {scenario.accept_length}.")
+    for fault in scenario.faults:
+        if fault not in FAULTS:
+            raise InputError(
+                f"Unknown fault {fault!r}.{did_you_mean(fault, FAULTS)} Known: {', '.join(FAULTS)}."
+            )
+
+
+def _profile(scenario: Scenario) -> Profile:
+    if scenario.profile is None:
+        return Profile()
+    from kvplan.planner.profile_file import load_profile
+
+    return load_profile(scenario.profile)
+
+
+def _counted(scenario: Scenario, launches: list[Launch], servers: list[Flags]) -> Launched:
+    roles = sorted(flags.role for flags in servers)
+    if len(servers) > 1 and roles != ["decode", "prefill"]:
+        raise InputError(
+            f"--launch names {len(servers)} servers ({', '.join(roles)}). Give one, with --replicas for"
+            " copies of it, or one with --disaggregation-mode prefill and one with decode."
+        )
+    counts = list(scenario.replicas) or [launch.replicas or 1 for launch in launches]
+    if len(counts) == 1:
+        counts *= len(servers)
+    if len(counts) != len(servers):
+        raise InputError(
+            f"--replicas gives {len(counts)} counts for {len(servers)} servers. Give one, or one each."
+        )
+    launched = tuple(sorted(zip(servers, counts, strict=True), key=lambda pair: pair[0].role == "decode"))
+    if scenario.gpus is not None and gpus_of(launched) > scenario.gpus:
+        needed = gpus_of(launched)
+        raise InputError(
+            f"The launch needs {needed} GPUs, but --gpus is {scenario.gpus}. Give --gpus {needed}, or lower"
+            " --tp-size or --replicas."
+        )
+    return launched
+
+
+def _idle_gpus_warning(scenario: Scenario, launched: Launched) -> str | None:
+    if not launched or scenario.gpus is None or gpus_of(launched) == scenario.gpus:
+        return None
+    return f"The launch uses {gpus_of(launched)} of the {scenario.gpus} GPUs; --replicas adds servers."
+
+
+def _note_sessions_only(traffic: Traffic) -> Traffic:
+    if traffic.limits.sessions and all(request.session is not None for request in traffic.requests):
+        return replace(traffic, limits=replace(traffic.limits, sessions_only=True))
+    return traffic

@@ -1,0 +1,47 @@
+"""From a saved answer back to the deployment and the traffic that it describes."""
+
+from dataclasses import replace
+from typing import cast
+
+from kvplan._errors import InputError
+from kvplan.planner.answer import Answer
+from kvplan.planner.question import FEWEST_REQUESTS
+from kvplan.planner.scenario import Scenario
+from kvplan.spec.failure import WontStartError
+from kvplan.spec.launch.argv import parse_argv
+from kvplan.spec.releases import find_release
+from kvplan.spec.server import Deployment, Platform, Router, Tier
+from kvplan.spec.startup import start_server
+from kvplan.workload.build import build_traffic
+from kvplan.workload.traffic import Traffic
+
+
+def deployment_of(answer: Answer) -> Deployment:
+    setup = answer.setup
+    release = find_release(setup.sglang)
+    platform = Platform(setup.model, setup.gpu, release, setup.host_ram_bytes, setup.profile)
+    try:
+        tiers = tuple(
+            Tier(start_server(parse_argv(plan.argv, plan.env, release), platform), plan.count)
+            for plan in answer.servers
+        )
+    except WontStartError as error:
+        raise InputError(f"The plan's server does not start. {error.failure.cause or error}") from None
+    router = cast(Router, setup.router)
+    return Deployment(tiers, router, setup.link_gb_s, setup.accept_length, frozenset(setup.faults))
+
+
+def traffic_of(answer: Answer) -> Traffic:
+    """A trace is read again, from where it was."""
+    return replace(build_traffic(answer.setup.workload, FEWEST_REQUESTS), limits=answer.limits)
+
+
+def default_plan(scenario: Scenario) -> Answer:
+    """What `validate` holds against the real thing when it is given no plan."""
+    if scenario.launch:
+        from kvplan.planner.launches import simulate
+
+        return simulate(scenario)
+    from kvplan.planner.search import recommend
+
+    return recommend(scenario)

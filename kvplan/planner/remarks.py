@@ -1,0 +1,71 @@
+"""What an answer says beside its verdict: what the verdict rests on, and what else was noticed."""
+
+from collections.abc import Iterator
+
+from kvplan.planner.load import as_backlog, requests_per_s
+from kvplan.sim.accuracy import evidence_gaps
+from kvplan.sim.run import Metrics
+from kvplan.sim.scheduler.evidence import unverified_rules
+from kvplan.sim.simulate import simulate
+from kvplan.spec.server import Deployment, Server
+from kvplan.workload.build import head
+from kvplan.workload.traffic import Limits, Traffic
+
+_PROBE_REQUESTS = 2000
+
+
+def conditions(deployment: Deployment, limits: Limits) -> list[str]:
+    found = [text for tier in deployment.tiers for text in _server_conditions(tier.server)]
+    if limits.sessions_only:
+        found.append("Every request is a turn of one of these sessions.")
+    if not limits.prompt_logprobs and deployment.tiers[0].server.settings.role != "decode":
+        found.append("No request asks for prompt logprobs (plan for them with --logprob-start-len 0).")
+    return list(dict.fromkeys(found))
+
+
+def _server_conditions(server: Server) -> Iterator[str]:
+    settings, release = server.settings, server.platform.release
+    if settings.hisparse and release.hisparse_leaks_on_first_token:
+        yield f"No request ends on its first token: HiSparse leaks its memory on SGLang {release.name}."
+    if server.platform.model.multimodal:
+        yield "Requests are text only."
+    if release.warning:
+        yield f"SGLang {release.asked_for} follows the rules of {release.name}."
+    if rules := unverified_rules(settings, release):
+        yield f"Read from SGLang's source, and not held against its scheduler: {'; '.join(rules)}."
+
+
+def notes(deployment: Deployment, traffic: Traffic, metrics: Metrics) -> list[str]:
+    found = [text for tier in deployment.tiers for text in _server_notes(tier.server)]
+    if deployment.tiers[0].server.settings.role != "unified":
+        found += _timeout_note(deployment, traffic, metrics)
+    gaps = dict.fromkeys(
+        gap for tier in deployment.tiers for gap in evidence_gaps(tier.server, traffic.limits)
+    )
+    if gaps and metrics.completed:
+        found.append(" ".join(gaps))
+    return list(dict.fromkeys(found))
+
+
+def _server_notes(server: Server) -> Iterator[str]:
+    if server.flags.unmodelled:
+        yield f"Never safe with what touches memory and is not modelled: {', '.join(server.flags.unmodelled)}."
+    if server.settings.hicache_ratio is not None:
+        yield "HiCache's host RAM is counted, but its hits are not simulated: real prefill may be faster."
+    if server.settings.max_queued_requests is not None:
+        yield "--max-queued-requests refuses requests under load, whatever the memory."
+
+
+def _timeout_note(deployment: Deployment, traffic: Traffic, metrics: Metrics) -> list[str]:
+    """A queue grows once arrivals pass what the deployment serves, and each stage has a timer."""
+    if traffic.arrivals != "backlog":
+        metrics = simulate(deployment, as_backlog(head(traffic, _PROBE_REQUESTS)), timeline=False).metrics
+    rate = requests_per_s(metrics)
+    if not rate or metrics.completed < metrics.requests:
+        return []
+    settings = deployment.tiers[-1].server.settings
+    timeout_s = min(settings.bootstrap_timeout_s, settings.waiting_timeout_s)
+    return [
+        f"Queueing timeouts ({timeout_s:g} s) are outside the verdict. They begin above about {rate:,.3g}"
+        f" requests a second, or with about {rate * timeout_s:,.0f} waiting at once."
+    ]

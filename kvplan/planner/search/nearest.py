@@ -1,0 +1,87 @@
+"""When nothing is safe: the limit that binds, the nearest plan, and what would help."""
+
+from dataclasses import replace
+
+from kvplan._units import format_bytes
+from kvplan.planner.answer import Answer, Bound
+from kvplan.planner.bounds import broken
+from kvplan.planner.judge import judge, to_answer, wont_start_answer
+from kvplan.planner.narrow import narrower_limits
+from kvplan.planner.question import Question
+from kvplan.planner.search.provision import Provisioner
+from kvplan.planner.search.space import Choice, server_sizes, space_for
+from kvplan.spec.failure import WontStartError
+from kvplan.spec.flags import Flags
+from kvplan.spec.server import Server, Tier
+
+
+def nothing_is_safe(question: Question, gpus: int) -> Answer:
+    more = next((size for size in server_sizes(64) if size > gpus and _is_safe_on(question, size)), None)
+    enough = [f"It is safe on {more} {question.platform.gpu.name} (--gpus {more})."] if more else []
+    server = _nearest_server(question, gpus)
+    narrower = list(narrower_limits(question, lambda narrowed: _is_safe_on(narrowed, gpus)))
+    if server is None and narrower:
+        server = _nearest_server(narrower[0][1], gpus)
+    if server is None:
+        answer = _cannot_start(question, gpus)
+        return replace(answer, notes=(*enough, *answer.notes))
+
+    deployment = question.deployment([Tier(server, gpus // server.gpus)])
+    judgement = judge(question, deployment, question.traffic(deployment))
+    answer = to_answer("recommend", question, judgement)
+    binding = max(broken(judgement.bounds, question.scenario.no_retraction), key=_overload, default=None)
+    limit = f" The binding limit is {binding.label}: {_amounts(binding)}." if binding else ""
+    notes = [f"No flags are safe on {gpus} GPUs; this is the nearest plan.{limit}", *enough]
+    notes += [f"A client-side limit helps: there are safe flags for {phrase}." for phrase, _ in narrower]
+    return replace(answer, setup=replace(answer.setup, gpus=gpus), notes=(*notes, *answer.notes))
+
+
+def _leanest(question: Question, gpus: int) -> list[Choice]:
+    """The choices that leave the largest pool, on the widest servers."""
+    space = space_for(question, question.scenario.role or "unified", gpus)
+    layouts = [layout for layout in space.axes["layout"] if layout.tp_size == server_sizes(gpus)[-1]][:2]
+    return list(
+        dict.fromkeys(
+            space.start(layout=layout, mtp=False, chunk_tokens=2048, guard="rows", **given)
+            for layout in layouts
+            for given in ({}, {"expert_parallel": True}, {"kv_cache_dtype": "bfloat16"})
+        )
+    )
+
+
+def _is_safe_on(question: Question, gpus: int) -> bool:
+    return any(map(Provisioner(question).provision, _leanest(question, gpus)))
+
+
+def _nearest_server(question: Question, gpus: int) -> Server | None:
+    provisioner = Provisioner(question)
+    for choice in _leanest(question, gpus):
+        try:
+            if server := provisioner.nearest(choice):
+                return server
+        except WontStartError:
+            continue
+    return None
+
+
+def _cannot_start(question: Question, gpus: int) -> Answer:
+    """No pool fits with its margin. SGLang's own defaults then say why, or start all the same."""
+    model, role = question.platform.model, question.scenario.role or "unified"
+    launched = ((Flags(model_path=model.name, role=role, tp_size=server_sizes(gpus)[-1]), 1),)
+    try:
+        deployment = question.deploy(launched)
+    except WontStartError as error:
+        return wont_start_answer("recommend", question, launched, error.failure)
+    answer = to_answer("recommend", question, judge(question, deployment, question.traffic(deployment)))
+    note = f"No flags are safe on {gpus} GPUs; these are SGLang's defaults. The binding limit is GPU memory."
+    return replace(answer, notes=(note, *answer.notes))
+
+
+def _overload(bound: Bound) -> float:
+    return bound.worst_case / max(bound.capacity, 1)
+
+
+def _amounts(bound: Bound) -> str:
+    if bound.unit == "bytes":
+        return f"{format_bytes(bound.worst_case)} needed, of {format_bytes(bound.capacity)}"
+    return f"{bound.worst_case:,} {bound.unit} needed, of {bound.capacity:,}"

@@ -1,0 +1,128 @@
+"""Whole deployments: replicas of one server or a prefill/decode split, on the given or the fewest GPUs."""
+
+from collections.abc import Iterable
+from math import ceil
+
+from kvplan.planner.bounds import broken, deployment_bounds
+from kvplan.planner.judge import launched_of
+from kvplan.planner.search.climb import Climber
+from kvplan.planner.search.space import Choice, server_sizes, space_for
+from kvplan.planner.search.trials import QUICK, THOROUGH, Trial
+from kvplan.spec.failure import Role
+from kvplan.spec.server import Deployment, Tier
+
+RETRACTION_MUST_GAIN = 0.05
+_FINALISTS = 4
+_SPLITS = 3
+_MOST_GPUS = 1 << 16
+
+
+def ranked(trials: Iterable[Trial]) -> list[Trial]:
+    """The best first, and each deployment once."""
+    distinct = {launched_of(trial.deployment): trial for trial in trials}
+    return sorted(distinct.values(), key=lambda trial: trial.rank, reverse=True)
+
+
+def plans_on(climber: Climber, gpus: int) -> list[Trial]:
+    """Every safe deployment that was simulated, the best first."""
+    question = climber.question
+    role = question.scenario.role
+    trials = list(climber.climb(space_for(question, role or "unified", gpus), gpus).values())
+    if role is None and question.platform.release.has_disaggregation and not question.limits.sessions:
+        trials += _splits(climber, gpus)
+    return ranked(trials)
+
+
+def finals(climber: Climber, trials: list[Trial]) -> list[Trial]:
+    """Short runs are noisy, so the leaders run again at length. The preferred one comes first."""
+    close = [trial for trial in trials if trial.output_tok_s > 0.9 * trials[0].output_tok_s or trial.miss > 1]
+    leaders = close[:_FINALISTS] + [trial for trial in trials if not trial.can_retract][:1]
+    if trials[0].misses:  # in case the longer runs show that all of those miss
+        leaders += [trial for trial in trials if trial.miss < 0.9][:1]
+    results = ranked(climber.bench.trials([trial.deployment for trial in leaders], THOROUGH))
+    best = results[0]
+    steady = next((trial for trial in results if not trial.can_retract), best)
+    as_near = max(steady.miss, 1) <= max(best.miss, 1) * (1 + RETRACTION_MUST_GAIN * (best.miss > 1))
+    if as_near and steady.output_tok_s >= (1 - RETRACTION_MUST_GAIN) * best.output_tok_s:
+        return [steady, *(trial for trial in results if trial is not steady)]
+    return results
+
+
+def smallest_server(climber: Climber, role: Role, gpus: int) -> int | None:
+    """The fewest GPUs on which one server of this role can be safe."""
+    sizes = (size for size in server_sizes(gpus) if climber.starts(space_for(climber.question, role, size)))
+    return next(sizes, None)
+
+
+def fewest_gpus(climber: Climber, step: int) -> tuple[int, list[Trial]]:
+    """The fewest GPUs, in multiples of `step`, that carry the rate within the targets, or come nearest."""
+    plans = {1: plans_on(climber, step)}
+
+    def miss(multiple: int) -> float:
+        if multiple not in plans:
+            plans[multiple] = plans_on(climber, multiple * step)
+        return plans[multiple][0].miss
+
+    failing, enough = 0, max(ceil(climber.bench.offered_tok_s / max(plans[1][0].output_tok_s, 1e-9)), 1)
+    enough = min(enough, _MOST_GPUS // step)
+    while miss(enough) > 1:
+        stuck = failing and enough >= 4 and miss(enough) > 0.9 * miss(failing)
+        if stuck or 2 * enough * step > _MOST_GPUS:  # more GPUs no longer bring the targets nearer
+            nearest = failing if stuck else enough
+            return nearest * step, plans[nearest]
+        failing, enough = enough, 2 * enough
+    while enough - failing > 1:
+        middle = (failing + enough) // 2
+        failing, enough = (middle, enough) if miss(middle) > 1 else (failing, middle)
+    return enough * step, plans[enough]
+
+
+def _splits(climber: Climber, gpus: int) -> list[Trial]:
+    """Each side is searched alone; their rates then say how many of each balance."""
+    question = climber.question
+    least_prefill = smallest_server(climber, "prefill", gpus // 2)
+    if least_prefill is None:
+        return []
+    widest = server_sizes(gpus - least_prefill)[-1]
+    decode = climber.climb(space_for(question, "decode", widest), widest, one_side=True)
+    if not decode:
+        return []
+    # The two sides exchange KV, so they must store it alike.
+    leader = max(decode, key=lambda choice: decode[choice].rank)
+    alike = {"kv_cache_dtype": leader.kv_cache_dtype, "mtp": leader.mtp}
+    decode = {c: trial for c, trial in decode.items() if all(getattr(c, k) == v for k, v in alike.items())}
+    prefill = climber.climb(space_for(question, "prefill", widest).restricted(**alike), widest, one_side=True)
+
+    pairs = [
+        split
+        for sender in _best_of_each_kind(prefill)
+        for receiver in _best_of_each_kind(decode)
+        for split in _balanced(sender, receiver, gpus)
+    ]
+    deployments: list[Deployment] = []
+    for _, tiers in sorted(pairs, key=lambda pair: pair[0], reverse=True):
+        deployment = question.deployment(tiers)
+        if not broken(deployment_bounds(deployment, question.limits), question.scenario.no_retraction):
+            deployments.append(deployment)
+    return climber.bench.trials(deployments[:_SPLITS], QUICK)
+
+
+def _best_of_each_kind(trials: dict[Choice, Trial]) -> list[Trial]:
+    worst_first = reversed(ranked(trials.values()))
+    return list(
+        {(trial.deployment.tiers[0].server.gpus, trial.can_retract): trial for trial in worst_first}.values()
+    )
+
+
+def _balanced(sender: Trial, receiver: Trial, gpus: int) -> list[tuple[tuple[float, float], list[Tier]]]:
+    """The two best ways to share the GPUs, each with the rank that its slower side suggests."""
+    prefill, decode = sender.deployment.tiers[0], receiver.deployment.tiers[0]
+    splits = []
+    for senders in range(1, (gpus - decode.server.gpus) // prefill.server.gpus + 1):
+        receivers = (gpus - senders * prefill.server.gpus) // decode.server.gpus
+        speed = min(
+            sender.output_tok_s / prefill.count * senders, receiver.output_tok_s / decode.count * receivers
+        )
+        rank = (-max(sender.miss, receiver.miss, 1), speed)
+        splits.append((rank, [Tier(prefill.server, senders), Tier(decode.server, receivers)]))
+    return sorted(splits, key=lambda split: split[0], reverse=True)[:2]

@@ -1,0 +1,213 @@
+"""From a choice to a safe server: the largest pool, and the most requests, that the bounds allow."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from typing import Any
+
+from kvplan._units import MIB, ceil_div, round_up
+from kvplan.planner.answer import Bound
+from kvplan.planner.bounds import broken, server_bounds
+from kvplan.planner.bounds.bytes import gpu_bound, host_bound
+from kvplan.planner.bounds.envelope import Envelope, envelope_of
+from kvplan.planner.bounds.tokens import (
+    context_tokens,
+    reserve_against_retraction,
+    reserve_for_last_request,
+    token_bounds,
+)
+from kvplan.planner.question import Question
+from kvplan.planner.search.space import Choice, Layout
+from kvplan.spec.capacity import capacity_for, state_slots_per_request
+from kvplan.spec.failure import WontStartError
+from kvplan.spec.flags import Flags, HiSparse, Speculation
+from kvplan.spec.resolve import resolve
+from kvplan.spec.server import Server
+from kvplan.spec.settings import Settings
+from kvplan.spec.startup import loaded_bytes, size_server, start_server
+from kvplan.workload.build import mean_lengths
+
+_MOST_ROWS = 1024  # of one scheduler
+_LARGEST_GRAPH = 512
+_DEFAULT_RESERVE_TOKENS = 512
+_FEW_ROWS = 4
+_FRACTIONS = range(50, 981)  # thousandths
+_CONTEXT_GRAIN = 64
+_QUANTIZATIONS = {"fp8": "fp8", "nvfp4": "modelopt_fp4", "w4afp8": "w4afp8"}
+
+
+class Provisioner:
+    def __init__(self, question: Question) -> None:
+        self._question = question
+        self._platform = question.platform
+        self._mean_input, self._mean_output = mean_lengths(question.sample)
+        self._roomiest: dict[Choice, Server | None] = {}
+        self._sized: dict[Flags, Server | None] = {}
+
+    def provision(self, choice: Choice) -> Server | None:
+        """None if no sizes make this choice safe."""
+        try:
+            server = self.nearest(choice)
+        except WontStartError:
+            return None
+        return None if server is None or self.broken_bounds(server, choice) else server
+
+    def broken_bounds(self, server: Server, choice: Choice) -> list[Bound]:
+        bounds = server_bounds(server, self._question.limits, frozenset(self._question.scenario.faults))
+        return broken(bounds, choice.guard != "retraction")
+
+    def loads(self, layout: Layout) -> bool:
+        """Whether the weights leave any room, which rules out most layouts at once."""
+        flags = Flags(tp_size=layout.tp_size, attn_dp_size=layout.attn_dp_size)
+        try:
+            weights = sum(loaded_bytes(resolve(flags, self._platform), self._platform).values())
+        except WontStartError:
+            return True  # expert parallelism may still make it possible
+        return weights < self._platform.gpu.memory_mib * MIB
+
+    def nearest(self, choice: Choice) -> Server | None:
+        """Safe if it can be. None if not even the smallest pool fits. Raises WontStartError."""
+        if choice.mtp and choice.host_ratio:  # its buffers have not been held against the real scheduler
+            return None
+        shape = replace(choice, fill=1.0, guard="rows")
+        if shape not in self._roomiest:
+            self._roomiest[shape] = self._largest_pool(self._with_rows(self.fixed_flags(choice), _FEW_ROWS))
+        roomiest = self._roomiest[shape]
+        if roomiest is None:
+            return None
+        # Rows cost memory, which shrinks the pool, which may allow fewer rows.
+        rows = self._allowed_rows(choice, roomiest, self._wanted_rows(choice, roomiest))
+        server = None
+        while server is None and rows:
+            server = self._largest_pool(self._with_rows(roomiest.flags, rows), roomiest.settings)
+            rows = rows if server else rows // 2
+        server, rows = (server, rows) if server else (roomiest, _FEW_ROWS)
+        flags = self._with_rows(server.flags, self._allowed_rows(choice, server, rows))
+        return start_server(replace(flags, **self._reserve(choice, self._envelope(server))), self._platform)
+
+    def fixed_flags(self, choice: Choice) -> Flags:
+        """Those that do not depend on the size of the pool. Raises WontStartError."""
+        scenario, model, layout = self._question.scenario, self._platform.model, choice.layout
+        top_k = model.index_topk
+        flags = Flags(
+            model_path=model.name,
+            quantization=_QUANTIZATIONS.get(model.weight_format) if scenario.quantization else None,
+            role=choice.role,
+            tp_size=layout.tp_size,
+            attn_dp_size=layout.attn_dp_size,
+            ep_size=layout.tp_size if choice.expert_parallel else 1,
+            nnodes=ceil_div(layout.tp_size, self._platform.gpu.gpus_per_node),
+            kv_cache_dtype=choice.kv_cache_dtype,
+            chunked_prefill_size=choice.chunk_tokens * layout.attn_dp_size
+            if choice.role != "decode"
+            else None,
+            hisparse=HiSparse(choice.host_ratio, choice.buffer_top_ks * top_k, top_k)
+            if choice.host_ratio
+            else None,
+            disable_radix_cache=bool(choice.host_ratio) and choice.role == "unified",
+            speculation=Speculation() if choice.mtp else None,
+            enable_streaming_session=bool(self._question.limits.sessions),
+        )
+        settings = resolve(flags, self._platform)
+        capacity = capacity_for(settings, self._platform.release, settings.context_length)
+        env = Envelope(model, self._platform.release, settings, capacity, self._question.limits, 0, False)
+        context = min(round_up(context_tokens(env), _CONTEXT_GRAIN), model.context_length)
+        return replace(flags, page_size=settings.page_size, context_length=context, **self._optional(choice))
+
+    def _optional(self, choice: Choice) -> dict[str, Any]:
+        """Flags that only some releases have."""
+        release, model = self._platform.release, self._platform.model
+        if choice.role == "decode":
+            uncapped = model.attention == "gqa" and release.has_retraction_host_pool
+            return {"decode_retraction_backup": "cpu_tensor"} if uncapped else {}
+        if model.attention == "dsa" and not choice.host_ratio:
+            # The indexer's scratch grows with the long cache hits in a batch. This many still fill a chunk.
+            return {"prefill_max_requests": max(4, ceil_div(3 * choice.chunk_tokens, int(self._mean_input)))}
+        return {}
+
+    def _with_rows(self, flags: Flags, rows: int) -> Flags:
+        release, limits = self._platform.release, self._question.limits
+        rows = max(rows, limits.sessions + 1)
+        extra = ceil_div(rows, 4) if flags.role == "decode" and release.extra_rows_follow_the_flag else None
+        states = None
+        if self._platform.model.linear_attention_layers:
+            per_request = state_slots_per_request(resolve(flags, self._platform), release)
+            states = (rows * per_request + (extra or 0)) * flags.attn_dp_size
+        return replace(
+            flags,
+            max_running_requests=rows * flags.attn_dp_size,
+            cuda_graph_max_bs=min(rows, _LARGEST_GRAPH) if flags.role != "prefill" else None,
+            decode_extra_slots=extra,
+            max_mamba_cache_size=states,
+        )
+
+    def _wanted_rows(self, choice: Choice, server: Server) -> int:
+        if choice.role == "prefill":  # several batches, for those whose KV is still on its way
+            return min(max(int(8 * choice.chunk_tokens / self._mean_input), 16), _MOST_ROWS)
+        holds = self._envelope(server).logical_tokens / (self._mean_input + self._mean_output / 2)
+        return min(max(round(choice.fill * min(holds, _MOST_ROWS)), 1), _MOST_ROWS)
+
+    def _allowed_rows(self, choice: Choice, server: Server, wanted: int) -> int:
+        env = self._envelope(server)
+        settings = replace(server.settings, **self._reserve(choice, env))
+
+        def too_many(rows: int) -> bool:
+            flags = self._with_rows(server.flags, rows)
+            trial = replace(
+                settings,
+                max_running_requests=flags.max_running_requests,
+                decode_extra_slots=flags.decode_extra_slots,
+            )
+            capacity = capacity_for(trial, env.release, env.pool_tokens)
+            bounds = token_bounds(replace(env, settings=trial, capacity=capacity))
+            return bool(broken(bounds, choice.guard != "retraction"))
+
+        return max(bisect_left(range(1, wanted), True, key=too_many), 1) if too_many(wanted) else wanted
+
+    def _reserve(self, choice: Choice, env: Envelope) -> dict[str, Any]:
+        if choice.role != "decode":
+            return {}
+        needed = {"reserve": reserve_against_retraction(env), "retraction": reserve_for_last_request(env)}
+        return {"num_reserved_decode_tokens": max(needed.get(choice.guard, 0), _DEFAULT_RESERVE_TOKENS)}
+
+    def _largest_pool(self, flags: Flags, at_most: Settings | None = None) -> Server | None:
+        """The pool is pinned where even heavier weights than estimated still pay for it."""
+        flags = replace(flags, mem_fraction_static=None, max_total_tokens=None)
+        if flags not in self._sized:
+            settings = resolve(flags, self._platform)
+            top = round(1000 * at_most.mem_fraction_static) if at_most else _FRACTIONS[-1]
+            fitting: dict[int, Server] = {}
+
+            def too_high(thousandths: int) -> bool:
+                sized = self._at_fraction(flags, replace(settings, mem_fraction_static=thousandths / 1000))
+                if isinstance(sized, Server):
+                    fitting[thousandths] = sized
+                return sized == "too high"
+
+            low = _FRACTIONS[0]
+            if at_most and not too_high(top - 15):  # more rows seldom cost much
+                low = top - 15
+            bisect_left(range(low, top + 1), True, key=too_high)
+            self._sized[flags] = fitting[max(fitting)] if fitting else None
+        return self._sized[flags]
+
+    def _at_fraction(self, flags: Flags, settings: Settings) -> Server | str:
+        try:
+            least = replace(settings, max_total_tokens=16 * settings.page_size)
+            tokens = size_server(flags, least, self._platform).memory.certain_pool_tokens
+        except WontStartError:
+            return "too low"
+        if tokens < 16 * settings.page_size:
+            return "too low"
+        flags = replace(flags, mem_fraction_static=settings.mem_fraction_static, max_total_tokens=tokens)
+        try:
+            server = size_server(flags, replace(settings, max_total_tokens=tokens), self._platform)
+        except WontStartError:
+            return "too high"
+        env = self._envelope(server)
+        return server if gpu_bound(server, env).holds and host_bound(server, env, False).holds else "too high"
+
+    def _envelope(self, server: Server) -> Envelope:
+        """A prefill server is sized for the decode side's victims, whatever that side turns out to be."""
+        return replace(
+            envelope_of(server, self._question.limits), recomputes=server.settings.role == "prefill"
+        )

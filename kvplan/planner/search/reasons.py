@@ -1,0 +1,74 @@
+"""Why each recommended flag has its value."""
+
+from kvplan._units import format_bytes
+from kvplan.planner.bounds import can_retract, server_bounds
+from kvplan.planner.bounds.envelope import Envelope, envelope_of
+from kvplan.planner.bounds.tokens import reserve_against_retraction
+from kvplan.planner.question import Question
+from kvplan.spec.flags import Flags
+from kvplan.spec.launch.command import flag_name
+from kvplan.spec.server import Server
+
+
+def reasons(question: Question, server: Server) -> dict[str, str]:
+    """By flag, for every flag that the search set."""
+    env = envelope_of(server, question.limits)
+    by_field = _layout(server) | _sizes(question, server, env) | _features(question, env)
+    unset = Flags()
+    return {
+        flag_name(field, env.release): reason
+        for field, reason in by_field.items()
+        if getattr(server.flags, field) != getattr(unset, field)
+    }
+
+
+def _layout(server: Server) -> dict[str, str]:
+    settings = server.settings
+    weights = format_bytes(server.memory.gpu_bytes["weights"])
+    return {
+        "role": "prefill and decode run apart, so neither delays the other",
+        "quantization": "as asked",
+        "tp_size": f"the fastest width found; {weights} of weights a GPU",
+        "attn_dp_size": f"{settings.attn_dp_size} schedulers, each with a KV pool of its own",
+        "ep_size": "whole experts on each GPU were faster, or all that fits",
+        "nnodes": f"a node has {server.platform.gpu.gpus_per_node} GPUs",
+    }
+
+
+def _sizes(question: Question, server: Server, env: Envelope) -> dict[str, str]:
+    each = " a scheduler" if env.settings.attn_dp_size > 1 else ""
+    if env.settings.role == "prefill":
+        rows = "several batches, for KV still in transit"
+    elif env.limits.sessions:
+        rows = "a row for every session, and one free"
+    elif can_retract(server_bounds(server, question.limits)):
+        rows = f"{env.running:,}{each}; more would not be faster or safe"
+    else:
+        rows = f"{env.running:,}{each}, which cannot overflow a pool"
+    full = env.settings.num_reserved_decode_tokens >= reserve_against_retraction(env)
+    return {
+        "mem_fraction_static": "the most that leaves room for the worst batch",
+        "max_total_tokens": "pins the pool, even if the weights are heavier",
+        "max_running_requests": rows,
+        "context_length": "the server refuses what is beyond the limits",
+        "page_size": "SGLang's own value; the bounds count its pages",
+        "chunked_prefill_size": f"{env.settings.chunked_prefill_size or 0:,}{each}: speed against scratch",
+        "prefill_max_requests": "caps the long cache hits in one batch",
+        "cuda_graph_max_bs": "no graph for a batch that cannot run",
+        "num_reserved_decode_tokens": "covers every output" if full else "the last request can always finish",
+        "decode_extra_slots": "rows for requests whose KV is on its way",
+        "max_mamba_cache_size": "recurrent states for every row, and no more",
+    }
+
+
+def _features(question: Question, env: Envelope) -> dict[str, str]:
+    asked = question.scenario.host_ratio is not None
+    fp8 = env.settings.kv_cache_dtype != "bfloat16"
+    return {
+        "kv_cache_dtype": "more tokens fit; check accuracy on your task" if fp8 else "fp8 was not faster",
+        "hisparse": "the ratio asked for" if asked else "more requests fit, with KV in host RAM",
+        "disable_radix_cache": "HiSparse requires it",
+        "speculation": "faster, at the accept length assumed",
+        "enable_streaming_session": "the traffic comes in sessions",
+        "decode_retraction_backup": "the default backup aborts requests once it is full",
+    }

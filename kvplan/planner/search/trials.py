@@ -1,0 +1,178 @@
+"""Simulating candidates: how fast each is at saturation, and whether it meets the targets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import inf
+
+from kvplan.planner.bounds import can_retract, deployment_bounds
+from kvplan.planner.judge import Progress, launched_of
+from kvplan.planner.load import as_backlog, offered_per_s, requests_per_s
+from kvplan.planner.question import MOST_REQUESTS, Launched, Question, requests_at_once
+from kvplan.planner.search.executors import Map
+from kvplan.sim.run import Latency, Metrics
+from kvplan.sim.simulate import simulate
+from kvplan.spec.server import Deployment
+from kvplan.workload.build import head, mean_lengths
+from kvplan.workload.traffic import Traffic
+
+UTILISATION = (
+    0.9  # the most of its capacity that a stated rate may use, since queues grow without bound near 1
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Effort:
+    waves: int  # times that a run replaces every running request
+    fewest_requests: int
+    trace_requests: int  # the same for every candidate, because a trace's lengths drift
+
+
+QUICK = Effort(waves=3, fewest_requests=64, trace_requests=1500)
+THOROUGH = Effort(waves=8, fewest_requests=256, trace_requests=MOST_REQUESTS)
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    deployment: Deployment
+    output_tok_s: float  # at saturation, or under the clients' own concurrency
+    metrics: Metrics  # at the stated load if there are targets
+    misses: dict[str, float]  # by target, as a multiple of it; above 1 is a miss
+    can_retract: bool
+
+    @property
+    def miss(self) -> float:
+        return max(self.misses.values(), default=0.0)
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Higher is better: nearer the targets, and then faster."""
+        return -max(self.miss, 1.0), self.output_tok_s
+
+
+Job = tuple[Deployment, Traffic]
+_Key = tuple[Launched, int, bool]  # with the number of requests, and whether they come as a backlog
+
+
+def run_job(job: Job) -> Metrics | None:
+    """None if a request is lost, which for a safe deployment means that its queues time out."""
+    run = simulate(*job, timeline=False, stop_on=("abort", "stall", "timeout"))
+    return None if any(failure.kind != "retraction" for failure in run.failures) else run.metrics
+
+
+class Bench:
+    """Runs each distinct simulation once."""
+
+    def __init__(self, question: Question, run: Map, progress: Progress | None = None) -> None:
+        self._question = question
+        self._run = run
+        self._progress = progress
+        self._results: dict[_Key, Metrics | None] = {}
+        self._traffic: dict[tuple[int, bool], Traffic] = {}
+        self._mean_output = mean_lengths(question.sample)[1]
+
+    @property
+    def simulations(self) -> int:
+        return len(self._results)
+
+    @property
+    def offered_tok_s(self) -> float:
+        """0 unless requests arrive at their own pace."""
+        sample, rate = self._question.sample, self._question.scenario.workload.rate
+        if sample.arrivals != "timed" or sample.limits.sessions:
+            return 0.0
+        offered = (rate or offered_per_s(sample)) * self._mean_output
+        return offered if offered < inf else 0.0
+
+    def trials(
+        self, deployments: Sequence[Deployment], effort: Effort, one_side: bool = False
+    ) -> list[Trial]:
+        """`one_side` is for half of a prefill/decode pair, of which the load is not known yet."""
+        scenario, sample = self._question.scenario, self._question.sample
+        self_paced = not one_side and (sample.arrivals == "closed_loop" or bool(sample.limits.sessions))
+        # At saturation replicas are independent, so one stands for all.
+        units = [(d, 1) if self_paced or len(d.tiers) > 1 else _one_replica(d) for d in deployments]
+        runs = self._simulate([unit for unit, _ in units], effort, backlog=not self_paced)
+        speeds = [self._speed(unit, run) * copies for (unit, copies), run in zip(units, runs, strict=True)]
+
+        offered = 0.0 if one_side else self.offered_tok_s
+        if offered and (scenario.ttft_ms or scenario.tpot_ms):
+            coping = [index for index, speed in enumerate(speeds) if speed > offered]
+            loaded = self._simulate([deployments[index] for index in coping], effort, backlog=False)
+            for index, run in zip(coping, loaded, strict=True):
+                runs[index] = run
+        return [self._trial(*parts, offered) for parts in zip(deployments, speeds, runs, strict=True)]
+
+    def _trial(self, deployment: Deployment, speed: float, run: Metrics | None, offered: float) -> Trial:
+        scenario, metrics = self._question.scenario, run or Metrics()
+        roles = {tier.server.settings.role for tier in deployment.tiers}
+        misses = {}
+        if run is None or not speed:
+            misses["timeouts"] = 1e9
+        elif offered > UTILISATION * speed:
+            misses["load"] = offered / (UTILISATION * speed)
+        if speed > offered:
+            if scenario.ttft_ms and roles != {"decode"}:
+                misses["ttft"] = typical_ms(metrics.ttft_ms) / scenario.ttft_ms
+            if scenario.tpot_ms and roles != {"prefill"}:
+                misses["tpot"] = typical_ms(metrics.tpot_ms) / scenario.tpot_ms
+        elif "load" in misses and (scenario.ttft_ms or scenario.tpot_ms):
+            misses["load"] *= 1000  # latency has no limit here, so any plan that copes is nearer
+        retracts = can_retract(deployment_bounds(deployment, self._question.limits))
+        return Trial(deployment, speed, metrics, misses, retracts)
+
+    def _speed(self, deployment: Deployment, run: Metrics | None) -> float:
+        if run is None:
+            return 0.0
+        if deployment.tiers[-1].server.settings.role == "prefill":  # the output that its prompts lead to
+            return requests_per_s(run) * self._mean_output
+        workload = self._question.scenario.workload
+        whole_job = workload.requests is not None and self._question.sample.arrivals != "timed"
+        return (
+            run.output_tok_s if whole_job and run.requests == workload.requests else run.steady_output_tok_s
+        )
+
+    def _simulate(
+        self, deployments: Sequence[Deployment], effort: Effort, backlog: bool
+    ) -> list[Metrics | None]:
+        keys = [(launched_of(d), self._requests(d, effort, backlog), backlog) for d in deployments]
+        new = {key: d for key, d in zip(keys, deployments, strict=True) if key not in self._results}
+        jobs = [(deployment, self._probe(count, backlog)) for (_, count, _), deployment in new.items()]
+        total = len(self._results) + len(jobs)
+        for key, metrics in zip(new, self._run(run_job, jobs), strict=True):
+            self._results[key] = metrics
+            if self._progress:  # a search does not know its length, so the bar allows for one more round
+                self._progress(len(self._results), total + len(jobs) // 2 + 1)
+        return [self._results[key] for key in keys]
+
+    def _requests(self, deployment: Deployment, effort: Effort, backlog: bool) -> int:
+        question, sample = self._question, self._question.sample
+        if question.scenario.workload.trace is not None:
+            return min(effort.trace_requests, len(sample.requests))
+        at_once = requests_at_once(deployment, sample)
+        at_once = at_once if backlog else sample.concurrency or at_once
+        count = min(max(effort.waves * at_once, effort.fewest_requests), MOST_REQUESTS)
+        grain = 1 << max(count.bit_length() - 3, 0)  # so that candidates share their traffic
+        count = -(-count // grain) * grain
+        return (
+            count
+            if question.length_is_open or sample.arrivals == "timed"
+            else min(count, len(sample.requests))
+        )
+
+    def _probe(self, count: int, backlog: bool) -> Traffic:
+        if (count, backlog) not in self._traffic:
+            question, workload = self._question, self._question.scenario.workload
+            recorded = workload.trace is not None or workload.sessions is not None
+            traffic = head(question.sample, count) if recorded else question.generate(count)
+            self._traffic[count, backlog] = as_backlog(traffic) if backlog else traffic
+        return self._traffic[count, backlog]
+
+
+def typical_ms(latency: Latency) -> float:
+    """A target is met when the mean and the median both meet it."""
+    return max(latency.mean or 0.0, latency.p50 or 0.0)
+
+
+def _one_replica(deployment: Deployment) -> tuple[Deployment, int]:
+    tier = deployment.tiers[0]
+    return replace(deployment, tiers=(replace(tier, count=1),)), tier.count
