@@ -17,7 +17,7 @@ _DISPLACES = {
     "rate": ("concurrency",),
     "concurrency": ("rate",),
     "input": ("classes", *_TRACE),
-    "output": ("classes", *_TRACE),
+    "output": ("classes",),
     "trace": (*_LENGTHS, *_SESSIONS, *_TRACE, "requests", "rate", "concurrency", "ignore_eos"),
 }
 

@@ -7,18 +7,18 @@ from kvplan._errors import InputError, did_you_mean
 
 
 def whole(text: str, flag: str) -> int:
+    """The planner checks its range."""
     from kvplan._quantities import parse_tokens
 
-    if text.strip().startswith("-"):
-        raise InputError(f"{flag} cannot be negative.")
+    digits = text.strip().removeprefix("-")
     try:
-        return parse_tokens(text, flag)
+        return parse_tokens(digits, flag) * (1 if digits == text.strip() else -1)
     except InputError:
         raise InputError(f"{flag} takes a whole number, not {text[:60]!r}.") from None
 
 
 def count(text: str, flag: str) -> int:
-    if text.strip().startswith("-") or not (number := whole(text, flag)):
+    if (number := whole(text, flag)) < 1:
         raise InputError(f"{flag} must be at least 1, not {text[:60]!r}.")
     return number
 

@@ -11,17 +11,10 @@ from kvplan.spec.model import Model
 def render_models(models: Sequence[Model]) -> str:
     screen = Screen()
     rows = [
-        (
-            m.name,
-            m.attention.upper(),
-            m.weight_format,
-            str(m.layers),
-            str(m.experts or "-"),
-            f"{m.context_length:,}",
-        )
-        for m in models
+        (model.name, model.attention.upper(), model.weight_format, f"{model.context_length:,}")
+        for model in models
     ]
-    screen.table(rows, "<<<>>>", ("model", "kind", "weights", "layers", "experts", "context"))
+    screen.table(rows, "<<<>", ("model", "attention", "weights", "context"))
     screen.gap()
     screen.say(
         ("--model also takes the part after the slash, any other Hub name, a folder or a config.json.", "dim")
