@@ -1,44 +1,76 @@
 """What the three kinds of server share, and the methods that a driver calls."""
 
-from kvplan.sim.scheduler.interface import Batch, Gauges
+from collections import deque
+from collections.abc import Collection
+
+from kvplan.sim.scheduler import crashes
+from kvplan.sim.scheduler.intake import Intake
+from kvplan.sim.scheduler.interface import Batch, Gauges, Listener
+from kvplan.sim.scheduler.memory import Memory
+from kvplan.sim.scheduler.ratio import NewTokenRatio
+from kvplan.sim.scheduler.req import FinishReason, Req
+from kvplan.sim.scheduler.retraction import Retraction
+from kvplan.sim.scheduler.sessions import Sessions
+from kvplan.sim.scheduler.tokens import Tokens
+from kvplan.spec.capacity import Capacity
 from kvplan.spec.failure import Pool
+from kvplan.spec.releases import Release
+from kvplan.spec.settings import Settings
 from kvplan.workload.traffic import Request
 
 
 class Scheduler:
-    results_lag: bool  # overlap scheduling: `complete` processes the result of the batch before
+    def __init__(
+        self,
+        settings: Settings,
+        capacity: Capacity,
+        release: Release,
+        listener: Listener,
+        memory: Memory,
+        faults: Collection[str],
+    ) -> None:
+        self.results_lag = settings.overlap_schedule  # `complete` processes the result of the batch before
+        self.keeps_peaks = False
+        self.settings = settings
+        self.capacity = capacity
+        self.release = release
+        self.listener = listener
+        self.memory = memory
+        self.running = memory.running
+        self.sessions = Sessions(memory, release)
+        self.ratio = NewTokenRatio(settings)
+        self.reqs: dict[int, Req] = {}  # every unfinished request
+        self.waiting: deque[Req] = deque()
+        self._batch = Batch()
+        self._intake = Intake(settings, capacity, release, faults)
+        self._retraction = Retraction(settings, release, memory, self.sessions)
+        self._streams = settings.streaming_sessions and settings.role == "unified"
+        self._lag = int(settings.overlap_schedule)
+        self._skips_last_step = False
+        self._batch_is_full = False  # no admission is tried until a request leaves the batch
+        self._prefilled: list[Req] = []  # prompts that the batch just scheduled completes
+        self._in_flight: list[Req] = []  # the same of the batch before, while its result is awaited
+        self._due = 0  # the running batch's clock once that result is in
+        self._ran_last_pass = False
+        self._changed = False  # in this pass or since, in a way that may let the next one do something
+        self._settled = True
+        self._peak: Gauges | None = None
+
+    # Messages.
 
     def submit(self, index: int, request: Request) -> None:
         """Receive a request; `index` is unique. A session opens with its first turn."""
-        raise NotImplementedError
-
-    def schedule(self) -> Batch:
-        """Begin a pass: admit or retract, evict, allocate."""
-        raise NotImplementedError
-
-    def max_leap(self) -> int:
-        """How many steps like the one just scheduled, itself included, `complete` may take at once."""
-        raise NotImplementedError
-
-    def complete(self, steps: int = 1) -> None:
-        """End the pass, and `steps - 1` more like it. Events fall only in the last."""
-        raise NotImplementedError
-
-    def settled(self) -> bool:
-        """After `complete`: whether every further pass would be idle and change nothing, until a message."""
-        raise NotImplementedError
-
-    def unfinished(self) -> int:
-        """Requests held, in any queue. Settled with some, and with no message to come, is a stall."""
-        raise NotImplementedError
-
-    def stall(self) -> tuple[Pool, str]:
-        """The pool that the head of the queue waits for, and the cause in plain words."""
-        raise NotImplementedError
+        req = self.reqs[index] = Req(index, request, Tokens(request.prefix, index), self.memory.cache.root)
+        self._settled = False
+        if request.session is not None:
+            req.streams = self._streams
+            self.sessions.begin_turn(req, request.session)
+        self._intake.prepare(req)
+        self._enqueue(req)
 
     def bootstrapped(self, index: int) -> None:
         """Prefill server: the decode server has preallocated, so the request may be prefilled."""
-        raise NotImplementedError
+        raise NotImplementedError("only a prefill server has a bootstrap queue")
 
     def landed(self, index: int) -> None:
         """A KV transfer, on either side, or a HiSparse staging copy has ended. The next pass sees it."""
@@ -46,18 +78,280 @@ class Scheduler:
 
     def abort(self, index: int, message: str) -> None:
         """End a request wherever it is, as a timeout does. Nothing happens if it has ended already."""
-        raise NotImplementedError
+        req = self.reqs.get(index)
+        if req is None:
+            return
+        self._settled = False
+        if req.running:
+            self.memory.leave(req)
+            self.running.finished.append(req)
+        else:
+            self._dequeue(req)
+        self._drop(req, message, None)
 
     def close_session(self, session: int) -> None:
         """Free what a session holds, once its running turn, if any, has ended."""
+        self._settled = False
+        self.sessions.close(session)
+
+    # A pass.
+
+    def schedule(self) -> Batch:
+        """Begin a pass: admit or retract, evict, allocate."""
         raise NotImplementedError
 
-    def gauges(self) -> Gauges:
-        """Pools only fill during a leap: they peak just before the result of its last step is processed."""
+    def max_leap(self) -> int:
+        """How many steps like the one just scheduled, itself included, `complete` may take at once."""
+        running = self.running
+        if self._batch.mode != "D" or self._in_flight or running.ending or self.memory.observer is not None:
+            return 1
+        steps = running.steps_to_next_end(self._lag, self._skips_last_step)
+        if steps > 0:
+            steps = min(steps, self._steps_without_admission())
+        if steps > 0:
+            steps = min(steps, self.memory.quiet_steps())
+        return steps + 1 if steps > 0 else 1
+
+    def complete(self, steps: int = 1) -> None:
+        """End the pass, and `steps - 1` more like it. Events fall only in the last."""
+        running = self.running
+        if steps > 1:
+            self.memory.leap(steps - 1)
+            self.ratio.steps += steps - 1
+            self._due = running.clock_after(-1)
+        if self.keeps_peaks:
+            self._peak = self.gauges()
+        ran, had_run = self._batch.mode != "I", self._ran_last_pass
+        self._ran_last_pass = ran
+        if self._lag:
+            prefilled, clock = self._in_flight, self._due
+            self._in_flight, self._due = self._prefilled, running.launched
+        else:
+            prefilled, clock = self._prefilled, running.launched
+        running.seen = clock
+        for req in prefilled:
+            if req.awaits_token:
+                self._process_prefill(req)
+        running.collect_ending(clock)
+        if running.ending:
+            self._process_endings()
+        self._settled = False
+        if not ran and not (had_run and self._lag):
+            self._idle(had_run)
+        self._changed = False
+
+    # Questions.
+
+    def settled(self) -> bool:
+        """After `complete`: whether every further pass would be idle and change nothing, until a message."""
+        return self._settled
+
+    def unfinished(self) -> int:
+        """Requests held, in any queue. Settled with some, and with no message to come, is a stall."""
+        return len(self.reqs)
+
+    def stall(self) -> tuple[Pool, str]:
+        """The pool that the head of the queue waits for, and the cause in plain words."""
         raise NotImplementedError
+
+    def gauges(self, steps_ahead: int = 0) -> Gauges:
+        """Pools only fill during a leap: they peak just before the result of its last step is processed.
+
+        Between `schedule` and `complete`, `steps_ahead` looks that far into the leap.
+        """
+        memory, cache = self.memory, self.memory.cache
+        logical, device, host = memory.hisparse_free(steps_ahead)
+        prealloc, transfer, retracted, staging = self._queue_lengths()
+        return Gauges(
+            memory.free - memory.growth(steps_ahead) if not memory.is_sparse else min(logical, device),
+            cache.evictable,
+            cache.protected,
+            self.sessions.held_tokens(steps_ahead),
+            memory.free_rows,
+            0 if memory.states is None else memory.states.available_slots(),
+            logical,
+            device,
+            host,
+            len(self.running.reqs),
+            len(self.waiting),
+            prealloc,
+            transfer,
+            retracted,
+            staging,
+            self.ratio.value(steps_ahead),
+        )
 
     def peak_gauges(self) -> Gauges:
         """As `gauges`, at that peak of the pass last completed. Kept only while `keeps_peaks` is set."""
+        return self._peak or self.gauges()
+
+    # What each kind of server supplies.
+
+    def _enqueue(self, req: Req) -> None:
         raise NotImplementedError
 
-    keeps_peaks: bool = False
+    def _requeue(self, req: Req) -> None:
+        """A retracted request."""
+        raise NotImplementedError
+
+    def _dequeue(self, req: Req) -> None:
+        raise NotImplementedError
+
+    def _queue_lengths(self) -> tuple[int, int, int, int]:
+        """Preallocation, transfer, retracted and staging."""
+        raise NotImplementedError
+
+    def _steps_without_admission(self) -> int:
+        """How many further decode steps are sure to move no request between queues."""
+        raise NotImplementedError
+
+    def _process_prefill(self, req: Req) -> None:
+        raise NotImplementedError
+
+    def _is_idle(self) -> bool:
+        """Whether a pass that ran nothing checks for leaks and resets the ratio."""
+        raise NotImplementedError
+
+    # Decoding.
+
+    def _schedule_decode(self) -> Batch:
+        """Mirrors `update_running_batch`."""
+        running, memory = self.running, self.memory
+        shrank = self._filter_finished()
+        skipped = self._lag > 0 and self._look_at_result_in_flight()
+        if running.reqs:
+            needed = running.next_step_tokens()
+            if memory.decode_fits(needed):
+                self.ratio.steps += 1
+            elif skipped:  # their pages are about to come free
+                self._batch_is_full = False
+                return self._describe_decode(0)
+            else:
+                self._retract()
+                shrank, needed = True, running.next_step_tokens()
+            if running.reqs:
+                memory.decode(needed)
+        if shrank or skipped:
+            self._batch_is_full = False
+            self._changed = True
+        return self._describe_decode(len(running.reqs))
+
+    def _filter_finished(self) -> bool:
+        if not self.running.finished:
+            return False
+        self.running.finished.clear()
+        self._changed = True
+        return True
+
+    def _look_at_result_in_flight(self) -> bool:
+        """Take out of the batch those whom it ends by length, if this release does. Says if there were any."""
+        running = self.running
+        running.collect_ending(self._due)
+        skipped = False
+        if self._skips_last_step and (running.ending or self._in_flight):
+            for req in self._in_flight + running.ending:
+                if req.running:
+                    running.sync(req)
+                    if req.generated + 1 >= req.max_new_tokens:
+                        self.memory.leave(req)
+                        skipped = True
+        return skipped
+
+    def _describe_decode(self, count: int) -> Batch:
+        batch, running = self._batch, self.running
+        batch.mode = "D" if count else "I"
+        batch.size = batch.new_tokens = batch.decodes = count
+        batch.context_tokens = running.base_sum + count * running.launched if count else 0
+        batch.context_growth = count * running.accept_length
+        if batch.prefills:
+            batch.prefills = []
+        return batch
+
+    def _retract(self) -> None:
+        pool = self.memory.tightest_pool()
+        victims, aborted, ratio = self._retraction.retract(pool)
+        self.ratio.restart(ratio)
+        if aborted is not None:
+            aborted.error, aborted.error_pool = crashes.ALL_RETRACTED + " Aborting the last request.", pool
+            self._report(aborted, "abort", True)
+        for req in victims:
+            if self.settings.role == "decode" and self.settings.decode_retraction_backup == "none":
+                self._drop(req, "Retracted under decode memory pressure without a KV backup. Retry later.", pool)
+            else:
+                self.listener.on_retract(req, pool)
+                self._requeue(req)
+
+    # Endings.
+
+    def _process_endings(self) -> None:
+        running = self.running
+        ending, running.ending = running.ending, []
+        for req in ending:
+            if req.has_row:  # otherwise it was retracted or aborted, and the result is thrown away
+                self._finish(req)
+
+    def _finish(self, req: Req) -> None:
+        """It has produced its last token."""
+        memory = self.memory
+        if req.running:
+            memory.leave(req)
+            self.running.finished.append(req)
+        req.generated = req.last_token
+        memory.drop_buffers(req)
+        if req.streams:
+            self.sessions.keep(req)
+        else:
+            kept = req.prompt_tokens + (req.generated if req.max_new_tokens else 0)
+            memory.checkpoint(req, req.stored if req.stored < kept else kept, True)
+            memory.free_request(req)
+        self._report(req, self._finish_reason(req), not req.error or req.streams)
+
+    def _finish_reason(self, req: Req) -> FinishReason:
+        request = req.request
+        if req.error:
+            return "abort" if self.release.refused_prompt_is_aborted else "length"
+        stops = not req.ignore_eos and req.generated == request.output_tokens
+        if stops and req.generated < req.max_new_tokens + self.release.stop_wins_over_length:
+            return "stop"
+        req.clipped = req.generated < min(request.output_tokens, request.max_new_tokens)
+        return "length"
+
+    def _drop(self, req: Req, message: str, pool: Pool | None) -> None:
+        """Abort a request that is in no queue or batch any more."""
+        req.error, req.error_pool, req.awaits_token = message, pool, False
+        if req.has_row:
+            self.memory.drop_buffers(req)
+            if req.streams:
+                self.sessions.forget(req)
+            self.memory.free_request(req)
+        self._report(req, "abort", req.streams and self.sessions.holds(req))
+
+    def _report(self, req: Req, reason: FinishReason, enters_history: bool) -> None:
+        req.finish_reason = reason
+        del self.reqs[req.index]
+        self._changed = True
+        if req.request.session is not None:
+            self.sessions.end_turn(req, req.request.session, self._history_output(req) if enters_history else None)
+        self.listener.on_finish(req)
+
+    def _history_output(self, req: Req) -> int:
+        return max(min(req.generated, req.max_new_tokens), 0)
+
+    def _idle(self, had_run: bool) -> None:
+        is_idle = self._is_idle()
+        self._settled = (is_idle and not self.reqs) or not (had_run or self._changed or self.running.reqs)
+        if is_idle:
+            self._check_for_leaks()
+            self.ratio.reset()
+
+    def _check_for_leaks(self) -> None:
+        """Mirrors `_check_pool_invariant`."""
+        release, memory, cache = self.release, self.memory, self.memory.cache
+        if not (self.settings.strict_idle_check and release.idle_leak_is_fatal):
+            return
+        if memory.is_sparse and release.idle_check_skips_hisparse:
+            return
+        total, free, held = self.capacity.max_total_num_tokens, memory.available(), self.sessions.held_tokens()
+        if free + cache.evictable + cache.protected + held != total:
+            pool = memory.tightest_pool()
+            raise crashes.idle_leak(release, pool, total, free, cache.evictable, cache.protected, held)

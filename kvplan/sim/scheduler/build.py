@@ -4,7 +4,13 @@ from collections.abc import Collection
 
 from kvplan.sim.scheduler.base import Scheduler
 from kvplan.sim.scheduler.interface import AllocationObserver, Listener
-from kvplan.spec.capacity import Capacity
+from kvplan.sim.scheduler.decode import DecodeScheduler
+from kvplan.sim.scheduler.hisparse import HiSparseMemory
+from kvplan.sim.scheduler.memory import Memory
+from kvplan.sim.scheduler.prefill import PrefillScheduler
+from kvplan.sim.scheduler.running import RunningBatch
+from kvplan.sim.scheduler.unified import UnifiedScheduler
+from kvplan.spec.capacity import Capacity, decode_ahead
 from kvplan.spec.releases import Release
 from kvplan.spec.settings import Settings
 
@@ -21,4 +27,16 @@ def make_scheduler(
     observer: AllocationObserver | None = None,
 ) -> Scheduler:
     """`accept_length` is the mean tokens a speculative step yields; chunks are cut at multiples of `index_kpool`."""
-    raise NotImplementedError
+    speculation = settings.speculation
+    accepted = 1.0 if speculation is None else min(max(accept_length, 1.0), speculation.num_draft_tokens)
+    ahead = decode_ahead(settings, release)
+    running = RunningBatch(settings.page_size, settings.clip_max_new_tokens, ahead, accepted)
+    if settings.hisparse is None or settings.role == "prefill":
+        memory = Memory(settings, capacity, release, running, observer)
+    else:
+        memory = HiSparseMemory(settings, capacity, release, running, observer)
+    if settings.role == "decode":
+        return DecodeScheduler(settings, capacity, release, listener, memory, faults)
+    if settings.role == "prefill":
+        return PrefillScheduler(settings, capacity, release, listener, memory, faults, index_kpool)
+    return UnifiedScheduler(settings, capacity, release, listener, memory, faults, index_kpool)

@@ -1,17 +1,28 @@
 """One request as the scheduler holds it."""
 
-from typing import Literal
+from typing import Final, Literal
 
+from kvplan.sim.scheduler.tokens import Node, Tokens
 from kvplan.spec.failure import Pool
 from kvplan.workload.traffic import Request
 
 FinishReason = Literal["stop", "length", "abort"]
+NO_LIMIT: Final = 1 << 60
 
 
 class Req:
-    """A listener may read the fields set here."""
+    """A listener may read the first group of fields."""
 
-    def __init__(self, index: int, request: Request) -> None:
+    __slots__ = (  # noqa: RUF023
+        "index", "request", "prompt_tokens", "generated", "cached_tokens", "transfer_tokens",
+        "finish_reason", "clipped", "error", "error_pool",
+        "max_new_tokens", "ignore_eos", "match_limit", "last_token", "tokens", "streams", "started",
+        "node", "has_row", "prefix_tokens", "extend_end", "stored", "allocated", "branch",
+        "device_tokens", "has_buffer",
+        "order", "running", "awaits_token", "undecoded", "base", "joined", "limit",
+    )  # fmt: skip
+
+    def __init__(self, index: int, request: Request, tokens: Tokens, root: Node) -> None:
         self.index = index
         self.request = request
         self.prompt_tokens = request.input_tokens  # a session's history included
@@ -22,3 +33,31 @@ class Req:
         self.clipped = False  # it ended by length, at a limit below the one that the client sent
         self.error = ""  # of an abort: what the client is told
         self.error_pool: Pool | None = None  # and the pool that caused it, if one did
+
+        self.max_new_tokens = request.max_new_tokens  # as the server cut it
+        self.ignore_eos = request.ignore_eos
+        self.match_limit = NO_LIMIT  # prompt logprobs must be computed, so they end a prefix hit
+        self.last_token = 0  # the output token that ends it. The model's secret: only results read it
+        self.tokens = tokens
+        self.streams = False  # its session keeps its KV
+        self.started = False
+
+        # Its KV: the radix tree owns the first `node.end` tokens, and the request the rest.
+        self.node = root
+        self.has_row = False
+        self.prefix_tokens = 0  # its next prefill computes from here
+        self.extend_end = 0  # to here
+        self.stored = 0
+        self.allocated = 0  # more than `stored` only with speculation
+        self.branch = 0  # where cached pages go on without a saved recurrent state
+        self.device_tokens = 0  # HiSparse: its prompt's pages in the device pool
+        self.has_buffer = False  # and whether they have since been exchanged for a buffer
+
+        # Its place in a queue, or in the `RunningBatch`, which explains the rest.
+        self.order = 0
+        self.running = False
+        self.awaits_token = False  # its last prefill chunk has run, and the result is not yet processed
+        self.undecoded = False
+        self.base = 0
+        self.joined = 0
+        self.limit = 0

@@ -1,0 +1,212 @@
+"""Which waiting requests the next prefill batch takes. Mirrors `PrefillAdder`."""
+
+from typing import Final
+
+from kvplan._units import round_down, round_up
+from kvplan.sim.scheduler.memory import Memory
+from kvplan.sim.scheduler.projection import FinishOrder, peak_tokens
+from kvplan.sim.scheduler.req import NO_LIMIT, Req
+from kvplan.sim.scheduler.sessions import Sessions
+from kvplan.spec.releases import Release
+from kvplan.spec.settings import Settings
+
+# What follows a request: try the next; the pool is full; another budget is spent.
+CONTINUE: Final = 0
+NO_TOKEN: Final = 1
+OTHER: Final = 2
+
+
+class PrefillAdder:
+    """One pass is `begin`, perhaps `add_chunked`, then `add` until it says stop."""
+
+    def __init__(
+        self, settings: Settings, release: Release, memory: Memory, sessions: Sessions, index_kpool: int
+    ) -> None:
+        self.batch: list[Req] = []
+        self.chunked: Req | None = None  # the one request whose prompt is partly prefilled
+        self.shortfall = 0.0  # tokens by which the last refusal missed
+        self._release = release
+        self._memory = memory
+        self._running = memory.running
+        self._sessions = sessions
+        self._page_size = settings.page_size
+        self._unit = settings.page_size if release.budgets_count_pages else 1
+        self._alignment = index_kpool
+        self._clip = settings.clip_max_new_tokens
+        self._spare_charged = settings.page_size if release.admission_charges_spare_page else 0
+        self._spare_tested = settings.page_size if release.admission_tests_spare_page else 0
+        self._input_budget = settings.max_prefill_tokens
+        self._chunk_budget = settings.chunked_prefill_size or NO_LIMIT
+        self._input_binds = release.input_budget_binds_with_chunks or not settings.chunked_prefill_size
+        self._most_requests = settings.prefill_max_requests or NO_LIMIT
+        self._projects = release.exact_length_test == "peak"
+        self._ratio = 0.0
+        self._input_left = 0
+        self._chunk_left = 0
+        self._charged = 0.0  # now and for the future
+        self._charged_now = 0
+        self._finish_order: FinishOrder | None = None
+
+    def begin(self, ratio: float, mixed_tokens: int) -> None:
+        running = self._running
+        self.batch = []
+        self._ratio = ratio
+        self._input_left = self._input_budget - mixed_tokens
+        self._chunk_left = self._chunk_budget - mixed_tokens
+        self._charged = float(mixed_tokens)
+        if running.reqs or running.finished:
+            self._charged += running.reserve(ratio, 1.0 if self._release.exact_length_is_reserved_whole else ratio)
+        self._charged_now = mixed_tokens
+        self._finish_order = None
+
+    def verdict(self) -> int:
+        """Mirrors `budget_state`."""
+        usable = self._usable()
+        if usable <= self._charged or usable <= self._charged_now:
+            return NO_TOKEN
+        return OTHER if self._input_left <= 0 or self._chunk_left <= 0 else CONTINUE
+
+    def add_chunked(self, req: Req) -> bool:
+        """Its next chunk goes first. False if it is parked for want of room."""
+        release, memory = self._release, self._memory
+        left = req.prompt_tokens + req.generated - req.prefix_tokens
+        tokens = self._chunk_left
+        if release.chunk_is_cut_to_room:
+            room = int(self._usable() - self._charged)
+            if room > 0 or not release.chunk_is_forced_without_room:
+                tokens = min(tokens, room)
+        if tokens <= 0:
+            return False
+        cut = memory.states.branch_cut(req, tokens) if memory.states is not None else 0
+        tokens = min(cut or tokens, left)
+        extra = memory.extra_reserve(req, req.prefix_tokens + tokens)
+        if extra:
+            needed = round_up(tokens, self._page_size) + self._page_size + extra
+            if needed > self._usable() - max(self._charged, self._charged_now):
+                return False
+        self.chunked = None
+        self._commit(req, tokens, tokens < left, cut > 0)
+        return True
+
+    def add(self, req: Req) -> int:
+        """Match the request's prefix, and admit it if it fits. Mirrors `add_one_req`."""
+        memory = self._memory
+        length = req.prompt_tokens + req.generated
+        limit = length - 1 if length <= req.match_limit else req.match_limit
+        node = memory.cache.root
+        if not (req.streams and self._sessions.resume(req, limit)):
+            if memory.caches:
+                node = memory.cache.match(req, limit)
+            req.prefix_tokens = node.end
+        if len(self.batch) >= self._most_requests:
+            return OTHER
+        unlocked_room = self._usable() - self._charged
+        memory.cache.lock(node)
+        req.node = node
+        new_tokens = length - req.prefix_tokens
+        if req.ignore_eos and not self._projects and not memory.caches:
+            verdict = self._add_by_finish_order(req, new_tokens)
+        else:
+            verdict = self._test(req, new_tokens, unlocked_room) or self._take(req, new_tokens)
+        if verdict:
+            memory.cache.unlock(node)
+            req.node = memory.cache.root
+            return verdict
+        if req.streams:
+            self._sessions.lend(req)
+            if req.node is not node:
+                memory.cache.unlock(node)
+        return self.verdict()
+
+    def _usable(self) -> int:
+        return self._memory.available() + self._memory.cache.evictable
+
+    def _test(self, req: Req, new_tokens: int, unlocked_room: float) -> int:
+        release = self._release
+        extra = self._spare_tested + self._memory.extra_reserve(req, req.prefix_tokens + new_tokens)
+        output = req.max_new_tokens
+        if release.admission_counts_generated:
+            output = output - req.generated if output > req.generated else 0
+        needed = new_tokens + (output if output < self._clip else self._clip) + extra
+        room = self._usable() - self._charged
+        if req.ignore_eos and self._projects:
+            self.shortfall = self._peak_shortfall(req, round_up(new_tokens, self._page_size) + extra)
+        elif release.budgets_count_pages or needed != room or needed >= unlocked_room:
+            self.shortfall = needed - room
+        else:
+            self.shortfall = -1.0  # the oldest release's second test lets a tie pass
+        over_input = False
+        if self._input_binds and self.batch:
+            over_input = round_up(new_tokens, self._unit) + release.budgets_count_pages > self._input_left
+        if self.shortfall < 0:
+            return OTHER if over_input else CONTINUE
+        return OTHER if over_input and needed < unlocked_room and not release.admission_locks_first else NO_TOKEN
+
+    def _take(self, req: Req, new_tokens: int) -> int:
+        """The whole prompt, or a first chunk."""
+        states, unit = self._memory.states, self._unit
+        cut = states.branch_cut(req, self._chunk_left) if states is not None and self.chunked is None else 0
+        limit = cut or self._chunk_left
+        if -(-new_tokens // unit) * unit <= limit:
+            self._commit(req, new_tokens, False, False)
+            return CONTINUE
+        tokens = round_down(round_down(limit, unit), self._alignment)
+        if self._release.chunk_ends_on_a_page:
+            tokens = round_down(req.prefix_tokens + tokens, unit) - req.prefix_tokens
+        if tokens <= 0 or self.chunked is not None:
+            return OTHER
+        self._commit(req, tokens, True, cut > 0)
+        return CONTINUE
+
+    def _commit(self, req: Req, tokens: int, is_chunk: bool, charges_rest: bool) -> None:
+        req.extend_end = req.prefix_tokens + tokens
+        self.batch.append(req)
+        tokens = -(-tokens // self._unit) * self._unit
+        now = tokens + self._spare_charged + self._memory.extra_reserve(req, req.extend_end)
+        later = req.max_new_tokens if req.max_new_tokens < self._clip else self._clip
+        if is_chunk:
+            self.chunked = req
+            later = later + self._rest(req) if charges_rest else 0
+        self._charged += now + later
+        self._charged_now += now
+        self._input_left -= tokens
+        self._chunk_left -= tokens
+
+    def _rest(self, req: Req) -> int:
+        return round_up(req.prompt_tokens + req.generated - req.extend_end, self._page_size)
+
+    def _peak_shortfall(self, req: Req, prompt_tokens: int) -> float:
+        running, admitted = self._running, [*self.batch, req]
+        if self.chunked is not None:
+            prompt_tokens += self._rest(self.chunked)
+        upfront = running.reserve(self._ratio, 0.0) if running.estimated_limits else 0.0
+        upfront += sum([min(other.max_new_tokens, self._clip) for other in admitted if not other.ignore_eos])
+        room = self._usable() - self._charged_now
+        limits = running.exact_limits
+        most = sum(limits) + len(limits) * (2 - running.seen) + sum([r.max_new_tokens + 1 for r in admitted])
+        if prompt_tokens + upfront + most < room:  # it fits even if nobody ends early enough to help
+            return -1.0
+        return prompt_tokens + (upfront + peak_tokens(running.in_order() + admitted)) - room
+
+    def _add_by_finish_order(self, req: Req, new_tokens: int) -> int:
+        is_oldest = self._release.exact_length_test == "next_finish"
+        paged, usable = round_up(new_tokens, self._unit), self._usable()
+        self.shortfall = paged - (usable - max(self._charged, self._charged_now))
+        if self.shortfall > 0 and not is_oldest:
+            self.shortfall = max(self.shortfall - 1, 0.0)
+            return NO_TOKEN
+        if self._finish_order is None:
+            others = sorted(self._running.in_order() + self._running.finished, key=lambda other: other.order)
+            self._finish_order = FinishOrder([req, *others, *self.batch], self._ratio)
+        else:
+            self._finish_order.add(req)
+        free = usable - self._charged_now - (req.prompt_tokens if is_oldest else paged)
+        self.shortfall = self._finish_order.shortfall(free, is_oldest)
+        if self.shortfall >= 0:
+            if self._running.estimated_limits:  # their share of the test moves with the ratio
+                self.shortfall = 0.0
+            return NO_TOKEN
+        if new_tokens > self._chunk_left and (self._chunk_left <= 0 or self.chunked is not None):
+            return OTHER
+        self._commit(req, min(new_tokens, self._chunk_left), new_tokens > self._chunk_left, False)
+        return CONTINUE

@@ -1,0 +1,124 @@
+"""The ways in which a scheduler dies, each with the text that SGLang prints."""
+
+from typing import Final
+
+from kvplan.sim.scheduler.interface import EngineCrash
+from kvplan.spec.failure import Pool
+from kvplan.spec.releases import Release
+
+ALL_RETRACTED: Final = "Out of memory even after retracting all other requests in the decode batch."
+
+
+def out_of_pages(
+    release: Release, pool: Pool, phase: str, page_size: int, tokens: int, needed: int, free: int, evictable: int
+) -> EngineCrash:
+    """`phase` is Prefill or Decode; its `tokens` new tokens take `needed`, in whole pages."""
+    style, paged = release.out_of_memory_text, page_size > 1
+    total = free + evictable
+    if style == "misspelt":
+        pools = f"Avaliable tokens: {total}"
+        if paged:
+            pools += f"\nself.token_to_kv_pool_allocator.available_size()={free}"
+            pools += f"\nself.tree_cache.evictable_size()={evictable}"
+    elif style == "plain":
+        pools = f"Available tokens: {total} (available_size={free} + evictable_size={evictable})"
+    else:
+        pools = f"Available full tokens: {total} (full_available_size={free} + full_evictable_size_={evictable})"
+    headline = f"{phase} out of memory" if paged or style == "misspelt" else "Out of memory"
+    message = f"{headline}. Try to lower your batch size.\nTry to allocate {tokens} tokens.\n{pools}"
+    cause = f"A {phase.lower()} step needs {needed // page_size:,} pages and {free // page_size:,} are free. "
+    if phase == "Prefill":
+        cause += "The chunk was scheduled without room for it."
+    elif release.decode_check_counts_pages:
+        cause += "Nothing was retracted to make room."
+    else:
+        cause += "This release checks for one token a request, but each request at a page boundary takes a page."
+    paged_function = "alloc_paged_token_slots_" + ("extend" if phase == "Prefill" else "decode")
+    return EngineCrash(pool, message, cause, "RuntimeError", paged_function if paged else "alloc_token_slots")
+
+
+def out_of_rows(free_rows: int, batch_size: int) -> EngineCrash:
+    message = (
+        "alloc_req_slots runs out of memory. Please set a smaller number for `--max-running-requests`. "
+        f"req_to_token_pool.available_size()={free_rows}, num_reqs={batch_size},"
+    )
+    cause = "Admission counts only running requests, but open sessions and staged prompts hold rows too."
+    return EngineCrash("request_rows", message, cause, "RuntimeError", "alloc_req_slots")
+
+
+def out_of_states() -> EngineCrash:
+    message = "Not enough space for mamba cache, try to increase --mamba-full-memory-ratio or --max-mamba-cache-size."
+    cause = "Every recurrent state is held by a request or a session."
+    return EngineCrash("state_slots", message, cause, "AssertionError", "alloc")
+
+
+def last_request(release: Release, pool: Pool) -> EngineCrash:
+    cause = "The last running request needs a page and none is free. Later releases abort the request instead."
+    if release.retraction_repeats_the_check:
+        return EngineCrash(pool, ALL_RETRACTED, cause, "ValueError", "retract_decode")
+    return EngineCrash(pool, "No space left for only one request", cause, "AssertionError", "retract_decode")
+
+
+def preallocation(pool: Pool) -> EngineCrash:
+    message = "KV cache is full! There is a bug in memory estimation."
+    cause = "Preallocation counts tokens but takes pages, and the reserved decode tokens do not cover the gap."
+    return EngineCrash(pool, message, cause, "AssertionError", "_pre_alloc")
+
+
+def idle_leak(
+    release: Release, pool: Pool, total: int, free: int, evictable: int, protected: int, held: int
+) -> EngineCrash:
+    lost = total - free - evictable - protected - held
+    cause = f"{lost:,} tokens belong to no request, session or cache, and the idle check finds them missing."
+    if release.idle_needs_empty_queues:
+        message = (
+            f"pool memory leak detected! [full] total={total}, available={free}, evictable={evictable}, "
+            f"protected={protected}, session_held={held}, uncached=0"
+        )
+    else:
+        message = (
+            f"token_to_kv_pool_allocator memory leak detected! self.max_total_num_tokens={total}, "
+            f"available_size={free}, evictable_size={evictable}, protected_size={protected}, session_held={held}"
+        )
+    return EngineCrash(pool, message, cause, "ValueError", "raise_error_or_warn")
+
+
+def hisparse_retraction(pool: Pool, on_decode_server: bool) -> EngineCrash:
+    """sglang#23704, and its twin on a unified server."""
+    full = "device pool" if pool == "hisparse_device" else "host-backed pool"
+    cause = f"Outputs outgrew what admission reserved and filled HiSparse's {full}. The first retraction is fatal: "
+    if on_decode_server:
+        cause += "it copies the victim's KV to the CPU, which HiSparse's allocator cannot do."
+        return EngineCrash(pool, "", cause, "NotImplementedError", "get_cpu_copy")
+    cause += "HiSparse cleans up after the victim's row is gone."
+    message = "only one element tensors can be converted to Python scalars"
+    return EngineCrash(pool, message, cause, "ValueError", "request_finished")
+
+
+def hisparse_buffer(release: Release) -> EngineCrash:
+    message = "Hisparse allocation failed in alloc_device_buffer"
+    cause = "A request's KV has landed, and the device pool has no room left for its buffer."
+    function = "_extend_device_buffer" if release.hisparse_decode_survives_retraction else "alloc_device_buffer"
+    return EngineCrash("hisparse_device", message, cause, "AssertionError", function)
+
+
+def hisparse_growth(needed: int, free: int) -> EngineCrash:
+    message = f"HiSparse _grow_device_buffers failed (total_grow={needed})"
+    cause = (
+        f"Device buffers need {needed:,} more tokens and {free:,} are free. The decode check counts one page "
+        "a request, but a buffer that reaches its full size takes two."
+    )
+    return EngineCrash("hisparse_device", message, cause, "RuntimeError", "_grow_device_buffers")
+
+
+def hisparse_host(host_page: int, tokens: int, index: int | None) -> EngineCrash:
+    """For the prompt of request `index`, or for a decode step."""
+    if host_page > 1:
+        what, function = f"{tokens // host_page} pages", "alloc_paged_token_slots"
+    elif index is None:
+        what, function = f"{tokens} decode backup tokens", "_eager_backup_previous_token"
+    else:
+        what, function = f"{tokens} tokens in _pre_alloc (req {index})", "_pre_alloc"
+    cause = "Requests that ended on their first token leaked their host slots."
+    message = f"HiSparse host mem pool alloc failed for {what}"
+    return EngineCrash("hisparse_host", message, cause, "RuntimeError", function)

@@ -1,0 +1,224 @@
+"""A decode server. Mirrors `disaggregation/decode.py`."""
+
+from collections import deque
+from collections.abc import Collection
+
+from kvplan._units import round_up
+from kvplan.sim.scheduler.base import Scheduler
+from kvplan.sim.scheduler.hisparse import HiSparseMemory
+from kvplan.sim.scheduler.interface import Batch, Listener
+from kvplan.sim.scheduler.memory import Memory
+from kvplan.sim.scheduler.req import NO_LIMIT, Req
+from kvplan.spec.capacity import Capacity
+from kvplan.spec.failure import Pool
+from kvplan.spec.releases import Release
+from kvplan.spec.settings import Settings
+
+
+def _stored_tokens(req: Req) -> int:
+    """The last output token has no KV yet."""
+    return req.prompt_tokens + max(req.generated - 1, 0)
+
+
+class DecodeScheduler(Scheduler):
+    """A request is preallocated, its KV is transferred, and it waits for a place in the batch."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        capacity: Capacity,
+        release: Release,
+        listener: Listener,
+        memory: Memory,
+        faults: Collection[str],
+    ) -> None:
+        super().__init__(settings, capacity, release, listener, memory, faults)
+        self._hisparse = memory if isinstance(memory, HiSparseMemory) else None
+        self._reserved = settings.num_reserved_decode_tokens
+        self._unit = settings.page_size if release.preallocation_counts_pages else 1
+        self._metadata_slots = 2 * (memory.free_rows - capacity.extra_rows)  # one for each transfer
+        self._prealloc: deque[Req] = deque()
+        self._transfers: dict[int, Req] = {}
+        self._landed: dict[int, Req] = {}
+        self._retracted: deque[Req] = deque()
+        self._orders = 0
+        self._largest_claim = 0  # of any request so far
+
+    def landed(self, index: int) -> None:
+        if index in self._transfers:
+            self._landed[index] = self._transfers[index]
+            self._settled = False
+
+    def schedule(self) -> Batch:
+        if self._retracted:
+            self._resume()
+        if self._prealloc and not self._retracted:
+            self._preallocate()
+        if self._landed and (not self._retracted or self.release.transfers_land_during_retraction):
+            self._collect_transfers()
+        if self.waiting:
+            self._merge_waiting()
+        return self._schedule_decode()
+
+    def stall(self) -> tuple[Pool, str]:
+        memory = self.memory
+        if not memory.can_take_row():
+            return "state_slots" if memory.free_rows else "request_rows", "Unfinished transfers hold every place."
+        if not self._has_buffer_to_spare():
+            return "hisparse_device", "The device pool has no room for one more HiSparse buffer."
+        head = (self._retracted or self._prealloc or deque(self.reqs.values()))[0]
+        needed = max(self._required(head), self._claim(head))
+        cause = (
+            f"The request at the head of the queue is never preallocated: with its reserved decode tokens it "
+            f"needs {needed:,} tokens, and {self._free():,} are free."
+        )
+        counts_logical = self._hisparse is not None and self.release.hisparse_reserves_transfer_buffers
+        return "hisparse_logical" if counts_logical else memory.tightest_pool(), cause
+
+    # Queues.
+
+    def _enqueue(self, req: Req) -> None:
+        if req.error and self.release.refused_prompt_skips_transfer:
+            self._drop(req, req.error, req.error_pool)
+        else:
+            self._prealloc.append(req)
+
+    def _requeue(self, req: Req) -> None:
+        if self._hisparse is None:
+            self._retracted.append(req)
+        else:
+            self._prealloc.append(req)
+            self.listener.on_rebootstrap(req)
+
+    def _dequeue(self, req: Req) -> None:
+        self._landed.pop(req.index, None)
+        if self._transfers.pop(req.index, None) is not None:
+            return
+        if req.has_row:
+            self.waiting.remove(req)
+        elif req in self._retracted:
+            self._retracted.remove(req)
+        else:
+            self._prealloc.remove(req)
+
+    def _queue_lengths(self) -> tuple[int, int, int, int]:
+        return len(self._prealloc), len(self._transfers), len(self._retracted), 0
+
+    def _is_idle(self) -> bool:
+        if self.release.idle_needs_empty_queues:
+            return not self.reqs
+        return not (self.waiting or self._transfers or self._prealloc)
+
+    def _resume(self) -> None:
+        """Retracted requests come back from host memory, in order. Mirrors `move_resumed`."""
+        allocatable = self._allocatable(0)
+        while self._retracted and self.memory.can_take_row():
+            req = self._retracted[0]
+            if self._required_to_resume(req) > allocatable:
+                break
+            self.memory.preallocate(req, _stored_tokens(req))
+            self.waiting.append(self._retracted.popleft())
+            recounts = self.release.preallocation_recounts
+            allocatable = self._allocatable(0) if recounts else allocatable - self._required_to_resume(req)
+
+    def _preallocate(self) -> None:
+        """Mirrors `move_preallocated`."""
+        if not self._has_place():
+            return
+        held = self.running.sequence_tokens()
+        single = self._room_for_longest(held)
+        allocatable = self._allocatable(single)
+        while self._prealloc and self._has_place():
+            req = self._prealloc[0]
+            required = self._required(req)
+            if max(required, self._claim(req) - held) > allocatable:
+                break
+            req.transfer_tokens = _stored_tokens(req)
+            self.memory.preallocate(req, req.transfer_tokens)
+            self._orders += 1
+            req.order = self._orders
+            self._transfers[req.index] = self._prealloc.popleft()
+            self._largest_claim = max(self._largest_claim, self._claim(req))
+            self._changed = True
+            allocatable = self._allocatable(single) if self.release.preallocation_recounts else allocatable - required
+            self.listener.on_preallocate(req)
+
+    def _collect_transfers(self) -> None:
+        reqs = sorted(self._landed.values(), key=lambda req: req.order)
+        self._landed.clear()
+        self._changed = True
+        for req in reqs:
+            del self._transfers[req.index]
+            if not req.generated:
+                req.generated = 1
+                self.listener.on_first_token(req)
+        if self.release.hisparse_reserves_transfer_buffers:
+            self.waiting.extend(reqs)
+        if self._hisparse is not None:
+            for req in reqs:
+                self._hisparse.give_buffer(req)
+        if not self.release.hisparse_reserves_transfer_buffers:
+            self.waiting.extend(reqs)
+
+    def _merge_waiting(self) -> None:
+        """Mirrors `get_new_prebuilt_batch`."""
+        for _ in range(min(len(self.waiting), self.capacity.max_running_requests - self.running.size())):
+            req = self.waiting.popleft()
+            if req.generated < req.last_token:
+                self.memory.join(req)
+                continue
+            if self._hisparse is not None and self.release.hisparse_leaks_on_first_token:
+                self._hisparse.leak_buffers(req)
+            self._finish(req)
+
+    def _steps_without_admission(self) -> int:
+        """Free memory only falls, so a refusal for the reserve stands. One that counts output may not."""
+        if self.waiting and self.running.size() < self.capacity.max_running_requests:
+            return 0
+        if self._retracted:
+            fits = self._required_to_resume(self._retracted[0]) <= self._allocatable(0)
+            return 0 if fits and self.memory.can_take_row() else NO_LIMIT
+        if not self._prealloc or not self._has_place():
+            return NO_LIMIT
+        head, running = self._prealloc[0], self.running
+        if self._required(head) > self._allocatable(0):
+            return NO_LIMIT
+        held = running.base_sum + len(running.reqs) * (running.launched + 1)  # at the next pass, at most
+        shortfall = max(self._required(head), self._claim(head) - held) - self._allocatable(self._room_for_longest(held))
+        return (shortfall - 1) // (2 * len(running.reqs) * running.most_accepted) + 1 if shortfall > 0 else 0
+
+    # The budget. Mirrors `_allocatable_token_budgets`.
+
+    def _has_place(self) -> bool:
+        return len(self._transfers) < self._metadata_slots and self.memory.can_take_row() and self._has_buffer_to_spare()
+
+    def _has_buffer_to_spare(self) -> bool:
+        memory = self._hisparse
+        if memory is None or not self.release.hisparse_reserves_transfer_buffers:
+            return True
+        return memory.device_free // memory.full_buffer > len(self._transfers)
+
+    def _free(self) -> int:
+        return self.memory.free if self.release.hisparse_reserves_transfer_buffers else self.memory.available()
+
+    def _allocatable(self, single: int) -> int:
+        active = self.running.size() + len(self._transfers) + len(self.waiting)
+        return self._free() - max(self._reserved * active, single)
+
+    def _room_for_longest(self, held: int) -> int:
+        """What the largest running request would still need after retracting all the others."""
+        running = self.running
+        if self._largest_claim <= held or not running.size():
+            return 0
+        clip = self.settings.clip_max_new_tokens
+        reqs = [*running.reqs.values(), *running.finished]
+        return max([req.prompt_tokens + min(req.max_new_tokens, clip) for req in reqs]) - held
+
+    def _claim(self, req: Req) -> int:
+        return _stored_tokens(req) + min(req.max_new_tokens, self.settings.clip_max_new_tokens)
+
+    def _required(self, req: Req) -> int:
+        return round_up(_stored_tokens(req), self._unit) + self._reserved
+
+    def _required_to_resume(self, req: Req) -> int:
+        return self._required(req) + (not self.release.preallocation_counts_pages)

@@ -1,0 +1,236 @@
+"""KV pages and request rows, and who holds them. Any page serves any request, so a count is an exact model."""
+
+from kvplan._units import round_up
+from kvplan.sim.scheduler import crashes
+from kvplan.sim.scheduler.interface import AllocationObserver
+from kvplan.sim.scheduler.radix import RadixCache
+from kvplan.sim.scheduler.req import Req
+from kvplan.sim.scheduler.running import RunningBatch
+from kvplan.sim.scheduler.states import StateCache
+from kvplan.spec.capacity import Capacity
+from kvplan.spec.failure import Pool
+from kvplan.spec.releases import Release
+from kvplan.spec.settings import Settings
+
+
+class Memory:
+    """Sizes are in tokens, and always whole pages."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        capacity: Capacity,
+        release: Release,
+        running: RunningBatch,
+        observer: AllocationObserver | None,
+    ) -> None:
+        self.release = release
+        self.running = running
+        self.observer = observer
+        self.page_size = settings.page_size
+        self.free = capacity.max_total_num_tokens
+        self.leaked = 0
+        self.is_sparse = False
+        self.free_rows = capacity.table_rows or capacity.max_running_requests + capacity.extra_rows
+        self.caches = settings.radix_cache and settings.role != "decode"
+        self.states: StateCache | None = None
+        if capacity.state_slots:
+            per_request, cuts = capacity.state_slots_per_request, release.chunk_ends_at_state_branch
+            self.states = StateCache(self.page_size, capacity.state_slots, per_request, cuts)
+        self.cache = self.states or RadixCache(self.page_size, release.cache_splits_at_prompt)
+        self._lag = int(settings.overlap_schedule)
+        self._flat_check = _flat_check_tokens(settings, release)
+
+    def available(self) -> int:
+        """The allocator's `available_size`."""
+        return self.free
+
+    def tightest_pool(self) -> Pool:
+        return "kv_pages"
+
+    def extra_reserve(self, req: Req, length: int) -> int:
+        """What a prefill up to `length` will need beyond its pages. Mirrors `request_slot_reserve`."""
+        return 0
+
+    def make_room(self, tokens: int) -> None:
+        """Mirrors `evict_from_tree_cache`."""
+        if self.free < tokens and self.cache.evictable:
+            self.evict(tokens - self.free if self.release.eviction_stops_at_shortfall else tokens)
+
+    def evict(self, tokens: int) -> None:
+        freed = self.cache.evict(tokens)
+        self.free += freed
+        if self.observer is not None and freed:
+            self.observer.on_evict(freed // self.page_size)
+
+    # Prompts.
+
+    def extend(self, reqs: list[Req]) -> int:
+        """Rows and pages for a prefill batch; returns its new tokens. Mirrors `alloc_for_extend`."""
+        size = self.page_size
+        rows = tokens = pages = 0
+        for req in reqs:
+            rows += not req.has_row
+            tokens += req.extend_end - req.prefix_tokens
+            pages += -req.prefix_tokens // size - -req.extend_end // size
+        if rows > self.free_rows:
+            raise crashes.out_of_rows(self.free_rows, len(reqs))
+        self._take_rows(rows)
+        self.make_room(tokens + len(reqs) * size if size > 1 else tokens)
+        if pages * size > self.available():
+            raise self._out_of_pages("Prefill", tokens, pages * size)
+        self.free -= pages * size
+        for req in reqs:
+            req.has_row = True
+            req.stored = req.allocated = req.extend_end
+            if self.observer is not None:
+                pages = -req.prefix_tokens // size - -req.extend_end // size
+                self.observer.on_extend(req.index, req.prefix_tokens, req.extend_end, pages)
+        return tokens
+
+    def can_take_row(self) -> bool:
+        states = self.states
+        return self.free_rows > 0 and (states is None or states.available_slots() >= states.request_slots)
+
+    def preallocate(self, req: Req, length: int) -> None:
+        """A row and pages for KV that is computed elsewhere. Mirrors `_pre_alloc`."""
+        tokens = round_up(length, self.page_size)
+        self._take_rows(1)
+        if tokens > self.free:
+            raise crashes.preallocation(self.tightest_pool())
+        self.free -= tokens
+        req.has_row = True
+        req.stored = req.allocated = req.extend_end = length
+        if self.observer is not None:
+            self.observer.on_extend(req.index, 0, length, tokens // self.page_size)
+
+    def checkpoint(self, req: Req, length: int, finished: bool = False) -> None:
+        """Hand the request's whole pages up to `length` to the radix tree."""
+        if not self.caches:
+            return
+        before, evicted = req.node.end, self.cache.evicted
+        freed = self.cache.insert(req, length, finished)
+        self.free += freed
+        if self.observer is not None:
+            size, evicted = self.page_size, self.cache.evicted - evicted
+            if evicted:
+                self.observer.on_evict(evicted // size)
+            if freed > evicted:
+                self.observer.on_free(req.index, (freed - evicted) // size)
+            if req.node.end - before > freed - evicted:
+                self.observer.on_cache(req.index, (req.node.end - before - freed + evicted) // size)
+
+    def free_request(self, req: Req) -> None:
+        """Its own pages, its lock and its row. Mirrors `release_kv_cache`."""
+        self.free_pages(req.index, -(-req.allocated // self.page_size) * self.page_size - req.node.end)
+        self.cache.unlock(req.node)
+        self.free_rows += 1
+        if self.states is not None:
+            self.states.free_slots += self.states.request_slots
+        req.node = self.cache.root
+        req.has_row = False
+        req.stored = req.allocated = 0
+
+    def free_pages(self, index: int, tokens: int) -> None:
+        self.free += tokens
+        if self.observer is not None and tokens:
+            self.observer.on_free(index, tokens // self.page_size)
+
+    # The running batch.
+
+    def join(self, req: Req, in_front: bool = False) -> None:
+        self.running.join(req, in_front)
+
+    def leave(self, req: Req) -> None:
+        self.running.leave(req)
+
+    def drop_buffers(self, req: Req) -> None:
+        """Free what the request holds besides pages and a row."""
+
+    def decode_fits(self, needed: int) -> bool:
+        """Evict for a step that takes `needed` tokens, and say if SGLang thinks it fits. Mirrors `check_decode_mem`."""
+        if self._flat_check:
+            needed = self._flat_check * len(self.running.reqs)
+        self.make_room(needed)
+        return self.available() >= needed
+
+    def decode(self, needed: int) -> None:
+        """Allocate for one step. Mirrors `alloc_for_decode`."""
+        running, size = self.running, self.page_size
+        wanted = len(running.reqs) * size
+        if running.speculates:
+            wanted = needed + wanted if needed and size > 1 else needed
+        if self.free < wanted:
+            self.make_room(wanted)
+        if needed > self.free:
+            raise self._out_of_pages("Decode", len(running.reqs), needed)
+        self.free -= needed
+        if self.observer is None:
+            running.launch(1, self._lag)
+        else:
+            self._launch_observed(self.observer)
+
+    def quiet_steps(self) -> int:
+        """How many further steps pass the decode check and evict nothing."""
+        running, size = self.running, self.page_size
+        count = len(running.reqs)
+        before_each = count * self._flat_check  # what must be free when a step begins
+        after_each = 0
+        if self.cache.evictable and size > 1:
+            if running.speculates:
+                after_each = min(count * size, self.free)
+            else:
+                before_each = count * size
+        if self.free < before_each:
+            return 0
+        if before_each >= count * size and not running.speculates:  # then the step itself is sure to fit
+            return running.steps_within(self.free - before_each, self._lag) + 1
+        steps = running.steps_within(self.free - after_each, self._lag)
+        return min(steps, running.steps_within(self.free - before_each, self._lag) + 1) if before_each else steps
+
+    def growth(self, steps: int) -> int:
+        """What that many further steps take from `free`."""
+        running = self.running
+        return running.pages.growth(running.reach, running.reach_after(steps, self._lag)) if steps else 0
+
+    def leap(self, steps: int) -> None:
+        self.free -= self.growth(steps)
+        self.running.launch(steps, self._lag)
+
+    def hisparse_free(self, steps: int) -> tuple[int, int, int]:
+        """The logical, device and host pools, that many steps on."""
+        return 0, 0, 0
+
+    def _take_rows(self, rows: int) -> None:
+        self.free_rows -= rows
+        if self.states is not None:
+            if not self.states.take_slots(rows * self.states.request_slots):
+                raise crashes.out_of_states()
+            freed = self.states.collect_freed_tokens()
+            self.free += freed
+            if self.observer is not None and freed:
+                self.observer.on_evict(freed // self.page_size)
+
+    def _launch_observed(self, observer: AllocationObserver) -> None:
+        size, reqs = self.page_size, self.running.in_order()
+        before = [round_up(req.allocated, size) for req in reqs]
+        self.running.launch(1, self._lag)
+        for req, held in zip(reqs, before, strict=True):
+            self.running.sync(req)
+            observer.on_decode(req.index, req.allocated, (round_up(req.allocated, size) - held) // size)
+
+    def _out_of_pages(self, phase: str, tokens: int, needed: int) -> Exception:
+        pool, free, evictable = self.tightest_pool(), self.available(), self.cache.evictable
+        return crashes.out_of_pages(self.release, pool, phase, self.page_size, tokens, needed, free, evictable)
+
+
+def _flat_check_tokens(settings: Settings, release: Release) -> int:
+    """What the decode check asks for each request, where it does not count the pages really needed."""
+    speculation, size = settings.speculation, settings.page_size
+    if not release.decode_check_counts_pages:
+        return 1
+    if speculation is None or not release.speculative_check_is_flat:
+        return 0
+    per_branch = speculation.num_steps + (size if size > 1 and speculation.eagle_topk > 1 else 0)
+    tokens = max(round_up(per_branch, size) * speculation.eagle_topk, round_up(speculation.num_draft_tokens, size))
+    return tokens * (2 if settings.overlap_schedule else 1)

@@ -1,0 +1,38 @@
+"""Pages for many sequences that grow together, in closed form."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+
+
+class PageCounter:
+    """Each sequence is `base + clock` tokens long. Only where in its page it stands matters."""
+
+    __slots__ = ("page_size", "phases")
+
+    def __init__(self, page_size: int) -> None:
+        self.page_size = page_size
+        self.phases: list[int] = []  # sorted
+
+    def add(self, base: int) -> None:
+        insort(self.phases, (base - 1) % self.page_size)
+
+    def remove(self, base: int) -> None:
+        del self.phases[bisect_left(self.phases, (base - 1) % self.page_size)]
+
+    def growth(self, start: int, end: int) -> int:
+        """Tokens, in whole pages, that they take while the clock goes from `start` to `end`."""
+        size, phases = self.page_size, self.phases
+        laps = end // size - start // size
+        crossings = bisect_left(phases, size - start % size) - bisect_left(phases, size - end % size)
+        return (laps * len(phases) + crossings) * size
+
+    def last_clock(self, start: int, free_tokens: int) -> int:
+        """The furthest that the clock can go from `start` on `free_tokens`. Needs a sequence."""
+        size, phases = self.page_size, self.phases
+        count = len(phases)
+        pages = free_tokens // size + count - bisect_left(phases, size - start % size)
+        return (start // size + pages // count + 1) * size - phases[count - 1 - pages % count] - 1
+
+    def largest_step(self) -> int:
+        """The most tokens that one tick of the clock ever takes."""
+        return max(Counter(self.phases).values()) * self.page_size

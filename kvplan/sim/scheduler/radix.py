@@ -1,0 +1,129 @@
+"""The radix cache. Mirrors `RadixCache` and `UnifiedRadixCache`, node for node, since eviction takes whole leaves."""
+
+from heapq import heappop, heappush
+
+from kvplan.sim.scheduler.req import Req
+from kvplan.sim.scheduler.tokens import Node, Tokens
+
+
+class RadixCache:
+    """Locks and access times climb the tree only when they must, and unlocked leaves wait in a heap."""
+
+    def __init__(self, page_size: int, splits_at_prompt: bool) -> None:
+        self.page_size = page_size
+        self.root = Node(None, None, Tokens((), -1), 0, 0)
+        self.root.locks = 1
+        self.evictable = 0
+        self.protected = 0
+        self.evicted = 0  # ever
+        self._splits_at_prompt = splits_at_prompt
+        self._clock = 0
+        self._leaves: list[tuple[int, Node]] = []  # an entry may be stale; it is checked when popped
+
+    def match(self, req: Req, length: int) -> Node:
+        """The end of the longest cached prefix, in whole pages, of the request's first `length` tokens."""
+        node = self._descend(self.root, req.tokens, length - length % self.page_size)
+        self._clock += 1
+        node.used = self._clock
+        return node
+
+    def insert(self, req: Req, length: int, finished: bool) -> int:
+        """Cache the request's whole pages up to `length` and move its lock there.
+
+        Returns the tokens that the tree had already, whose duplicates the caller frees.
+        """
+        length -= length % self.page_size
+        if self._splits_at_prompt:
+            prompt = req.prompt_tokens - req.prompt_tokens % self.page_size
+            if req.node.end < prompt < length:
+                return self._grow(req, prompt) + self._grow(req, length)
+        return self._grow(req, length)
+
+    def lock(self, node: Node) -> None:
+        node.locks += 1
+        while node.locks == 1 and node.parent is not None:
+            self.evictable -= node.size
+            self.protected += node.size
+            node = node.parent
+            node.locks += 1
+
+    def unlock(self, node: Node) -> None:
+        node.locks -= 1
+        if not node.locks and not node.children and not node.queued:
+            node.queued = True
+            heappush(self._leaves, (node.used, node))
+        while not node.locks and node.parent is not None:
+            self.evictable += node.size
+            self.protected -= node.size
+            node = node.parent
+            node.locks -= 1
+
+    def evict(self, tokens: int) -> int:
+        """Drop unlocked leaves, least recently used first, until `tokens` are freed. Returns how many were."""
+        leaves, freed = self._leaves, 0
+        while freed < tokens and leaves:
+            used, node = heappop(leaves)
+            if node.locks or node.children or node.parent is None:
+                node.queued = False
+            elif used != node.used:
+                heappush(leaves, (node.used, node))
+            else:
+                freed += self._remove(node)
+        return freed
+
+    def _remove(self, leaf: Node) -> int:
+        parent = leaf.parent
+        assert parent is not None
+        leaf.parent = None
+        del parent.children[leaf.key]
+        if leaf.used > parent.used:
+            parent.used = leaf.used
+        if not parent.children and not parent.locks and not parent.queued:
+            parent.queued = True
+            heappush(self._leaves, (parent.used, parent))
+        self.evictable -= leaf.size
+        self.evicted += leaf.size
+        return leaf.size
+
+    def _grow(self, req: Req, length: int) -> int:
+        held, tokens = req.node, req.tokens
+        node = self._descend(held, tokens, length) if held.children else held
+        duplicates = node.end - held.end
+        if node.end < length:
+            key = tokens.page_key(node.end, self.page_size)
+            leaf = Node(node, key, tokens, length - node.end, length)
+            node.children[key] = leaf
+            self.evictable += leaf.size
+            node = leaf
+        self._clock += 1
+        node.used = self._clock
+        if node is not held:
+            self.lock(node)
+            self.unlock(held)
+            req.node = node
+        return duplicates
+
+    def _descend(self, node: Node, tokens: Tokens, length: int) -> Node:
+        """Follow `tokens` down from `node`, splitting the node in which the agreement ends."""
+        page_size = self.page_size
+        while node.end < length:
+            child = node.children.get(tokens.page_key(node.end, page_size))
+            if child is None:
+                break
+            end = tokens.agrees_until(child.tokens, node.end, min(length, child.end))
+            if end < child.end:
+                return self._split(node, child, end - end % page_size)
+            node = child
+        return node
+
+    def _split(self, parent: Node, child: Node, end: int) -> Node:
+        upper = Node(parent, child.key, child.tokens, end - parent.end, end)
+        parent.children[child.key] = upper
+        child.parent = upper
+        child.key = child.tokens.page_key(end, self.page_size)
+        child.size -= upper.size
+        upper.children[child.key] = child
+        upper.locks = 1 if child.locks else 0
+        self._clock += 1
+        child.used = self._clock  # SGLang touches a node before it learns that only its start matches
+        return upper

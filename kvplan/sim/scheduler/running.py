@@ -1,0 +1,211 @@
+"""The requests that are decoding. A step moves two clocks and touches none of them."""
+
+from bisect import bisect_left, insort
+from heapq import heapify, heappop, heappush
+from operator import attrgetter
+from typing import Final
+
+from kvplan._units import ceil_div, round_up
+from kvplan.sim.scheduler.pages import PageCounter
+from kvplan.sim.scheduler.req import NO_LIMIT, Req
+
+_ACCEPT_SCALE: Final = 1000
+_BY_ORDER: Final = attrgetter("order")
+
+
+class RunningBatch:
+    """Both clocks count tokens a request: `launched` those computed, `seen` those whose result is processed.
+
+    A member stores `base + launched` tokens, and has generated `generated + seen - joined`; `sync` writes
+    both back. `limit` is the clock at which it reaches `max_new_tokens`.
+    """
+
+    def __init__(self, page_size: int, clip: int, ahead: int, accept_length: float) -> None:
+        self.reqs: dict[int, Req] = {}
+        self.finished: list[Req] = []  # SGLang still counts them, until it next filters the batch
+        self.undecoded: list[Req] = []  # joined since the last step
+        self.ending: list[Req] = []  # the result in flight ends them
+        self.pages = PageCounter(page_size)
+        self.steps = 0
+        self.launched = 0
+        self.seen = 0
+        self.reach = 0  # the clock up to which pages are allocated
+        self.base_sum = 0
+        self.speculates = ahead > 1
+        self.accept_length = accept_length
+        self.most_accepted = ceil_div(round(accept_length * _ACCEPT_SCALE), _ACCEPT_SCALE)
+        self.estimated_limits: list[int] = []  # sorted
+        self.exact_limits: list[int] = []  # the same, of requests with ignore_eos
+        self._accept = round(accept_length * _ACCEPT_SCALE)
+        self._ahead = ahead
+        self._clip = clip
+        self._first_order = 0
+        self._last_order = 0
+        # (twice the clock at which it ends, plus one unless by length; order; request). May be stale.
+        self._ends: list[tuple[int, int, Req]] = []
+
+    def size(self) -> int:
+        return len(self.reqs) + len(self.finished)
+
+    def in_order(self) -> list[Req]:
+        """The members, up to date, in the batch's order."""
+        reqs = sorted(self.reqs.values(), key=_BY_ORDER)
+        for req in reqs:
+            self.sync(req)
+        return reqs
+
+    def join(self, req: Req, in_front: bool = False) -> None:
+        if in_front:
+            self._first_order -= 1
+            req.order = self._first_order
+        else:
+            self._last_order += 1
+            req.order = self._last_order
+        launched = self.launched
+        start = launched - req.generated - req.awaits_token
+        req.running = req.undecoded = True
+        req.joined = launched
+        req.base = req.stored - launched
+        req.limit = start + req.max_new_tokens
+        self.reqs[req.index] = req
+        self.undecoded.append(req)
+        self.base_sum += req.base
+        self.pages.add(req.base)
+        insort(self.exact_limits if req.ignore_eos else self.estimated_limits, req.limit)
+        end = start + req.last_token
+        if end > launched:
+            heappush(self._ends, (2 * end + (end < req.limit), req.order, req))
+
+    def leave(self, req: Req) -> None:
+        self.sync(req)
+        req.running = False
+        del self.reqs[req.index]
+        if req.undecoded:
+            self.undecoded.remove(req)
+        self.base_sum -= req.base
+        self.pages.remove(req.base)
+        limits = self.exact_limits if req.ignore_eos else self.estimated_limits
+        del limits[bisect_left(limits, req.limit)]
+
+    def sync(self, req: Req) -> None:
+        if self.seen > req.joined:
+            req.generated += self.seen - req.joined
+            req.joined = self.seen
+        if not req.undecoded:
+            req.stored = req.base + self.launched
+            req.allocated = req.base + self.reach
+
+    def reorder(self, reqs: list[Req]) -> None:
+        """Retraction leaves the survivors sorted."""
+        for req in reqs:
+            self._last_order += 1
+            req.order = self._last_order
+        self._ends = [(end, req.order, req) for end, _, req in self._ends if req.running]
+        heapify(self._ends)
+
+    # Steps.
+
+    def clock_after(self, steps: int) -> int:
+        """`launched`, that many steps on. Speculation yields its mean in whole tokens, the same for all."""
+        return (self.steps + steps) * self._accept // _ACCEPT_SCALE
+
+    def steps_until(self, clock: int) -> int:
+        """The fewest further steps that bring `launched` to `clock`."""
+        return -(-clock * _ACCEPT_SCALE // self._accept) - self.steps
+
+    def reach_after(self, steps: int, lag: int) -> int:
+        """`reach`, that many steps on, if each is scheduled `lag` results behind."""
+        if not self.speculates:
+            return self.launched + steps
+        return max(self.reach, max(self.seen, self.clock_after(steps - 1 - lag)) + self._ahead)
+
+    def steps_within(self, free_tokens: int, lag: int) -> int:
+        """The most further steps whose pages come to no more than `free_tokens`."""
+        clock = self.pages.last_clock(self.reach, free_tokens)
+        if not self.speculates:
+            return clock - self.launched
+        return self.steps_until(clock - self._ahead + 1) + lag
+
+    def next_step_tokens(self) -> int:
+        """Mirrors `new_tokens_required_next_decode`."""
+        if not self.speculates:
+            return self.pages.growth(self.launched, self.launched + 1)
+        size = self.pages.page_size
+        reach = max(self.reach, self.seen + self._ahead)
+        behind = sum([round_up(r.base + self.reach, size) - round_up(r.allocated, size) for r in self.undecoded])
+        return self.pages.growth(self.reach, reach) + behind
+
+    def launch(self, steps: int, lag: int) -> None:
+        if self.speculates:
+            self.reach = self.reach_after(steps, lag)
+            self.launched = self.clock_after(steps)
+        else:
+            self.reach = self.launched = self.launched + steps
+        self.steps += steps
+        if self.undecoded:
+            for req in self.undecoded:
+                req.undecoded = False
+            self.undecoded.clear()
+
+    # Results: the only readers of where the model stops.
+
+    def collect_ending(self, clock: int) -> None:
+        """Note in `ending` who has ended once the results up to `clock` are in."""
+        ends = self._ends
+        if ends and ends[0][0] <= 2 * clock + 1:
+            while ends and ends[0][0] <= 2 * clock + 1:
+                req = heappop(ends)[2]
+                if req.running:
+                    self.ending.append(req)
+            if len(self.ending) > 1:
+                self.ending.sort(key=_BY_ORDER)
+
+    def steps_to_next_end(self, lag: int, skips_last_step: bool) -> int:
+        """Further steps up to the one that processes a finish, or the last before the batch shrinks."""
+        if not self._ends:
+            return NO_LIMIT
+        key = self._ends[0][0]
+        if self.speculates:
+            return self.steps_until(key >> 1)
+        return (key >> 1) - self.launched + (lag if key & 1 or not skips_last_step else 0)
+
+    # Sums that admission asks for.
+
+    def reserve(self, ratio: float, exact_ratio: float) -> float:
+        """Output tokens that admission sets aside; `exact_ratio` applies to requests with ignore_eos."""
+        estimated = self.clipped_tokens_left(False)
+        exact = self.clipped_tokens_left(True) if self.exact_limits or self.finished else 0
+        total = estimated * ratio + exact * exact_ratio
+        if abs(total - round(total)) > 1e-6 or ratio == 1.0 or not (estimated or exact_ratio != 1.0):
+            return total
+        # It is compared with whole numbers, so here SGLang's order of rounding decides.
+        total = 0.0
+        for req in sorted(self.in_order() + self.finished, key=_BY_ORDER):
+            left = min(req.max_new_tokens - req.generated, self._clip)
+            total += left * (exact_ratio if req.ignore_eos else ratio)
+        return total
+
+    def clipped_tokens_left(self, ignore_eos: bool) -> int:
+        """The sum of min(max_new_tokens - generated, clip) over one kind of request."""
+        limits = self.exact_limits if ignore_eos else self.estimated_limits
+        seen, clip = self.seen, self._clip
+        near = bisect_left(limits, seen + clip)
+        total = sum(limits[:near]) - near * seen + (len(limits) - near) * clip
+        for req in reversed(self.undecoded):  # the latest may be out of step with `seen`
+            if not req.awaits_token and req.joined <= seen:
+                break
+            if req.ignore_eos == ignore_eos:
+                total += min(req.max_new_tokens - req.generated, clip) - min(req.limit - seen, clip)
+        for req in self.finished:
+            if req.ignore_eos == ignore_eos:
+                total += min(req.max_new_tokens - req.generated, clip)
+        return total
+
+    def sequence_tokens(self) -> int:
+        """The sum of prompt and output lengths, where no prefill is in flight."""
+        total = self.base_sum + len(self.reqs) * (self.seen + 1)
+        for req in self.undecoded:
+            total += max(req.joined - self.seen, 0)
+        for req in self.finished:
+            total += req.prompt_tokens + req.generated
+        return total

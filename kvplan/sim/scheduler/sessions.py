@@ -1,0 +1,149 @@
+"""Sessions: each turn continues the last. A streaming session also keeps its KV and its row between turns."""
+
+from kvplan._units import round_up
+from kvplan.sim.scheduler.memory import Memory
+from kvplan.sim.scheduler.req import Req
+from kvplan.sim.scheduler.tokens import Tokens, own_run
+from kvplan.spec.releases import Release
+from kvplan.workload.traffic import Prefix
+
+
+class Session:
+    def __init__(self) -> None:
+        self.history: Prefix = ()
+        self.history_tokens = 0
+        self.turn: Req | None = None  # the one under way
+        self.closing = False
+        self.slot: Req | None = None  # the turn whose row, lock and pages the session keeps
+        self.held = 0  # its tokens outside the radix tree, when it was handed over
+        self.publishes = True  # only the turn that fills an empty slot caches its prompt
+
+
+class Sessions:
+    """Mirrors `SessionController`, and `StreamingSession` or the older `SessionAwareCache`."""
+
+    def __init__(self, memory: Memory, release: Release) -> None:
+        self._memory = memory
+        self._release = release
+        self._open: dict[int, Session] = {}
+        self._lent: dict[int, Req] = {}  # turns whose KV counts as their session's while they run
+        self._held = 0
+
+    def held_tokens(self, steps_ahead: int = 0) -> int:
+        """SGLang's `session_held`."""
+        total, running = self._held, self._memory.running
+        if self._lent:
+            reach = running.reach_after(steps_ahead, 0) if steps_ahead else running.reach
+            for req in self._lent.values():
+                length = req.base + reach if req.running and not req.undecoded else req.allocated
+                total += round_up(length, self._memory.page_size) - req.node.end
+        return total
+
+    def idle_count(self) -> int:
+        return sum([session.slot is not None for session in self._open.values()])
+
+    def begin_turn(self, req: Req, number: int) -> None:
+        session = self._open.get(number)
+        if session is None:
+            session = self._open[number] = Session()
+        session.turn = req
+        if session.history:
+            req.prompt_tokens += session.history_tokens
+            req.tokens = Tokens(session.history + req.request.prefix, req.index)
+
+    def end_turn(self, req: Req, number: int, output_tokens: int | None) -> None:
+        """With `output_tokens` of None, the turn is struck from the history."""
+        session = self._open[number]
+        session.turn = None
+        if output_tokens is not None and req.error and req.prompt_tokens == 1:  # refused, yet remembered
+            session.history = ((own_run(req.index), 1 + output_tokens),)
+            session.history_tokens = 1 + output_tokens
+        elif output_tokens is not None:
+            prefix = req.request.prefix
+            own = req.request.input_tokens - sum([length for _, length in prefix]) + output_tokens
+            session.history += (*prefix, (own_run(req.index), own))
+            session.history_tokens = req.prompt_tokens + output_tokens
+        if session.closing:
+            self.close(number)
+
+    def close(self, number: int) -> None:
+        session = self._open.get(number)
+        if session is None:
+            return
+        if session.turn is not None:
+            session.closing = True
+            return
+        del self._open[number]
+        slot = session.slot
+        if slot is not None:
+            self._held -= session.held
+            if session.held < 0:  # a leak has left it shorter than its own cached prompt
+                self._memory.leaked += session.held
+                slot.allocated = slot.node.end
+            self._memory.free_request(slot)
+
+    def resume(self, req: Req, limit: int) -> bool:
+        """Start the turn from its session's KV, up to `limit` tokens, if there is any."""
+        session = self._session(req)
+        slot = session.slot
+        if slot is None:
+            return False
+        if not self._release.session_trims_its_tail:
+            limit = max(limit - 1, 0)
+        req.prefix_tokens = min(slot.stored, limit)
+        return True
+
+    def lend(self, req: Req) -> None:
+        """The turn is admitted: it takes over its session's row, lock and pages."""
+        session, memory = self._session(req), self._memory
+        slot = session.slot
+        if self._release.session_owns_running_turn:
+            self._lent[req.index] = req
+            self._held -= session.held
+            session.held = 0
+        if slot is None:
+            return
+        unused = round_up(slot.allocated, memory.page_size) - round_up(req.prefix_tokens, memory.page_size)
+        if self._release.session_trims_its_tail and req.prefix_tokens >= slot.node.end:
+            memory.free_pages(slot.index, unused)
+        else:
+            memory.leaked += unused  # the row that points to them is overwritten
+        req.node, req.has_row, req.allocated = slot.node, True, req.prefix_tokens
+        session.slot = None
+
+    def publishes(self, req: Req, is_chunk: bool) -> bool:
+        """Whether the turn's prefill enters the radix tree."""
+        return self._session(req).publishes and (self._release.session_owns_running_turn or not is_chunk)
+
+    def keep(self, req: Req) -> None:
+        """The turn has ended or been retracted, and frees nothing: its session takes it all."""
+        session, memory = self._session(req), self._memory
+        length = min(req.allocated, req.prompt_tokens + min(req.generated, req.max_new_tokens))
+        if self._release.session_trims_its_tail:
+            size = memory.page_size
+            memory.free_pages(req.index, round_up(req.allocated, size) - round_up(length, size))
+            req.allocated = length
+        slot = Req(req.index, req.request, req.tokens, req.node)
+        slot.stored, slot.allocated = min(req.stored, req.allocated), req.allocated
+        self._lent.pop(req.index, None)
+        self._held -= session.held
+        session.held = round_up(slot.allocated, memory.page_size) - slot.node.end
+        self._held += session.held
+        session.slot, session.publishes = slot, False
+        req.node, req.has_row, req.stored, req.allocated = memory.cache.root, False, 0, 0
+
+    def forget(self, req: Req) -> None:
+        """The turn is aborted while it holds the session's KV, which goes with it."""
+        session = self._session(req)
+        self._lent.pop(req.index, None)
+        self._held -= session.held
+        session.held, session.publishes = 0, True
+
+    def _session(self, req: Req) -> Session:
+        assert req.request.session is not None
+        return self._open[req.request.session]
+
+    def holds(self, req: Req) -> bool:
+        """Whether the session's KV is this turn's own, left there by a retraction."""
+        slot = self._session(req).slot
+        return slot is not None and slot.index == req.index

@@ -1,0 +1,80 @@
+"""Token sequences as runs, and the radix tree's nodes that hold stretches of them. No token is ever listed."""
+
+from bisect import bisect_right
+from typing import Final
+
+from kvplan.workload.traffic import Prefix
+
+_ENDLESS: Final = 1 << 60
+_ONE_RUN: Final = [_ENDLESS]
+_FIRST_OWN_RUN: Final = -(1 << 61)  # far from any id that a workload gives
+
+
+def own_run(index: int) -> int:
+    """The id of the tokens that only request `index` has: the rest of its prompt, and its output."""
+    return _FIRST_OWN_RUN + index
+
+
+class Tokens:
+    """Run `ids[i]` lasts until position `ends[i]`. The last is the request's own, and never ends."""
+
+    __slots__ = ("ends", "ids")
+
+    def __init__(self, prefix: Prefix, index: int) -> None:
+        if not prefix:
+            self.ids = [_FIRST_OWN_RUN + index]
+            self.ends = _ONE_RUN
+            return
+        ids, ends, end = [], [], 0
+        for run, length in prefix:
+            if length:
+                end += length
+                ids.append(run)
+                ends.append(end)
+        ids.append(_FIRST_OWN_RUN + index)
+        ends.append(_ENDLESS)
+        self.ids = ids
+        self.ends = ends
+
+    def page_key(self, start: int, page_size: int) -> object:
+        """Equal for two sequences that agree up to `start` exactly when they agree on the next page."""
+        ends = self.ends
+        if ends is _ONE_RUN:
+            return self.ids[0]
+        first = bisect_right(ends, start)
+        if ends[first] >= start + page_size:
+            return self.ids[first]
+        last = bisect_right(ends, start + page_size - 1, first)
+        return (*self.ids[first : last + 1], *ends[first:last])
+
+    def agrees_until(self, other: "Tokens", start: int, limit: int) -> int:
+        """The first position from `start`, up to which they agree, where they differ; at most `limit`."""
+        if other is self:
+            return limit
+        run = bisect_right(self.ends, start)
+        while start < limit and self.ids[run] == other.ids[run]:
+            start = self.ends[run]
+            if start != other.ends[run]:
+                return min(start, other.ends[run], limit)
+            run += 1
+        return min(start, limit)
+
+
+class Node:
+    """Whole pages of `tokens`, from its parent's `end` to its own."""
+
+    __slots__ = ("children", "end", "key", "locks", "parent", "queued", "size", "tokens", "used")
+
+    def __init__(self, parent: "Node | None", key: object, tokens: Tokens, size: int, end: int) -> None:
+        self.parent = parent  # None for the root, and once evicted
+        self.key = key
+        self.tokens = tokens
+        self.size = size
+        self.end = end
+        self.children: dict[object, Node] = {}
+        self.locks = 0  # requests that end here, and locked children
+        self.used = 0  # when it was last touched; it inherits its children's times as they are evicted
+        self.queued = False  # it has an entry in the eviction heap
+
+    def __lt__(self, other: "Node") -> bool:
+        return self.end > other.end

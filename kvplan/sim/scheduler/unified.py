@@ -1,0 +1,288 @@
+"""A server that prefills and decodes. Mirrors `Scheduler.get_next_batch_to_run`."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Collection
+from itertools import islice
+from typing import Final
+
+from kvplan.sim.scheduler.admission import NO_TOKEN, OTHER, PrefillAdder
+from kvplan.sim.scheduler.base import Scheduler
+from kvplan.sim.scheduler.hisparse import HiSparseMemory
+from kvplan.sim.scheduler.interface import Batch, Listener
+from kvplan.sim.scheduler.memory import Memory
+from kvplan.sim.scheduler.req import NO_LIMIT, Req
+from kvplan.spec.capacity import Capacity
+from kvplan.spec.failure import Pool
+from kvplan.spec.releases import Release
+from kvplan.spec.settings import Settings
+
+_REFRESH_EVERY: Final = 32  # admission passes
+_REFRESH_COUNT: Final = 128  # requests from the head of the queue
+
+
+class UnifiedScheduler(Scheduler):
+    def __init__(
+        self,
+        settings: Settings,
+        capacity: Capacity,
+        release: Release,
+        listener: Listener,
+        memory: Memory,
+        faults: Collection[str],
+        index_kpool: int,
+    ) -> None:
+        super().__init__(settings, capacity, release, listener, memory, faults)
+        self.adder = PrefillAdder(settings, release, memory, self.sessions, index_kpool)
+        self._hisparse = memory if isinstance(memory, HiSparseMemory) else None
+        self._retries = self._hisparse is not None and release.hisparse_retries_admission
+        self._skips_last_step = settings.overlap_schedule and release.last_step_is_skipped
+        self._mixes = settings.mixed_chunk and settings.chunked_prefill_size is not None
+        self._most_queued = NO_LIMIT if settings.max_queued_requests is None else settings.max_queued_requests
+        self._counts_rows = release.admission_counts_session_rows
+        self._refreshes = memory.caches and release.waiting_prefixes_are_refreshed
+        self._admission_passes = 0
+        self._last_prefill: list[Req] = []
+        self._last_was_mixed = False
+        self._follows_staged_prefill = False  # HiSparse never empties the last batch, so SGLang looks busy
+        self._has_seen_logprobs = False
+        self._staging: deque[Req] = deque()
+        self._landed: set[int] = set()
+
+    def landed(self, index: int) -> None:
+        if index in self.reqs:
+            self._landed.add(index)
+            self._settled = False
+
+    def schedule(self) -> Batch:
+        chunked = self.adder.chunked
+        if chunked is not None:
+            self._stash(chunked)
+        if self._hisparse is not None:
+            self._merge_staged(self._hisparse)
+        elif self._last_prefill:
+            self._merge_prefilled(chunked)
+        self._prefilled = []
+        if self.running.finished and self.release.finished_leave_before_admission:
+            self._filter_finished()
+            self._batch_is_full = False
+        if (self.waiting or chunked is not None) and self._admit():
+            return self._schedule_prefill()
+        return self._schedule_decode()
+
+    def stall(self) -> tuple[Pool, str]:
+        sessions, head = self.sessions.idle_count(), self.adder.chunked or next(iter(self.reqs.values()))
+        if not self.memory.free_rows:
+            holders = f"{sessions:,} open sessions" if sessions else "unfinished transfers"
+            return "request_rows", f"Every request row is held by {holders}, so nothing is admitted."
+        usable = self.memory.available() + self.memory.cache.evictable
+        cause = (
+            f"The request at the head of the queue, of {head.prompt_tokens + head.generated:,} tokens and up to "
+            f"{head.max_new_tokens - head.generated:,} more, is never admitted: {usable:,} tokens are usable"
+        )
+        return self.memory.tightest_pool(), cause + (f", and {sessions:,} open sessions hold the rest." if sessions else ".")
+
+    # Queues.
+
+    def _enqueue(self, req: Req) -> None:
+        if req.request.logprob_start_len is not None:
+            self._has_seen_logprobs = True
+        if len(self.waiting) < self._most_queued:
+            self.waiting.append(req)
+        else:
+            self._drop(req, "The request queue is full.", None)
+
+    def _requeue(self, req: Req) -> None:
+        self._enqueue(req)
+
+    def _dequeue(self, req: Req) -> None:
+        self._landed.discard(req.index)
+        if req is self.adder.chunked:
+            self.adder.chunked = None
+        elif req in self._staging:
+            self._staging.remove(req)
+        elif not req.has_row:
+            self.waiting.remove(req)
+
+    def _queue_lengths(self) -> tuple[int, int, int, int]:
+        return 0, 0, 0, len(self._staging)
+
+    def _stash(self, req: Req) -> None:
+        """The chunk that has just run enters the radix tree."""
+        if req.extend_end > req.prefix_tokens:
+            if not req.streams or self.sessions.publishes(req, True):
+                self.memory.checkpoint(req, req.extend_end)
+            req.prefix_tokens = req.extend_end
+
+    def _merge_prefilled(self, chunked: Req | None) -> None:
+        running, reqs, in_front = self.running, self._last_prefill, self._last_was_mixed
+        self._last_prefill = []
+        if in_front:  # the prefill batch swallowed the running one, and takes its place
+            self._filter_finished()
+            reqs = reqs[::-1]
+        if in_front or not (running.reqs or running.finished):
+            self._batch_is_full = False
+        for req in reqs:
+            if req is chunked or req.finish_reason is not None:
+                self._batch_is_full = False
+            else:
+                self.memory.join(req, in_front)
+
+    def _merge_staged(self, memory: HiSparseMemory) -> None:
+        staging = self._staging
+        self._follows_staged_prefill, self._last_prefill = len(self._last_prefill) > 0, []
+        if self._retries:
+            self._batch_is_full = False
+        ready = []
+        while staging and staging[0].index in self._landed:
+            ready.append(staging.popleft())
+        if ready and not self.running.size():
+            self._batch_is_full = False
+        for req in ready:
+            self._landed.remove(req.index)
+            memory.give_buffer(req)
+            memory.join(req)
+
+    # Admission.
+
+    def _admit(self) -> bool:
+        """Fill the adder's batch. Mirrors `_get_new_batch_prefill_raw`."""
+        adder, release, waiting = self.adder, self.release, self.waiting
+        chunked, size = adder.chunked, self.running.size()
+        if not size and release.empty_batch_is_never_full:
+            self._batch_is_full = False
+        if chunked is None and self._batch_is_full:
+            return False
+        places = self.capacity.max_running_requests - size
+        rows = self.memory.free_rows if self._counts_rows else NO_LIMIT
+        if (places <= 0 or rows <= 0) and (chunked is None or (places <= 0 and release.chunk_waits_for_a_row)):
+            self._batch_is_full = True
+            adder.shortfall = float(NO_LIMIT)
+            return False
+        if self._refreshes:
+            self._refresh_waiting_prefixes()
+        adder.begin(self.ratio.value(), size if self._mixes else 0)
+        batch = adder.batch
+        if chunked is not None:
+            if not adder.add_chunked(chunked):
+                return False
+            rows += release.admission_credits_held_rows
+            if release.spent_budget_ends_scan and adder.verdict() == OTHER:
+                return True
+        elif self._mixes and release.spent_budget_ends_scan and adder.verdict() == OTHER:
+            return False
+        while waiting:
+            if len(batch) >= places or len(batch) >= rows:
+                self._batch_is_full = True
+            if self._batch_is_full:
+                break
+            req = waiting[0]
+            verdict = adder.add(req)
+            if batch and batch[-1] is req:
+                waiting.popleft()
+                rows += req.has_row and release.admission_credits_held_rows
+            if verdict:
+                if verdict == NO_TOKEN:
+                    self._batch_is_full = size > 0 or len(batch) > 0 or not release.empty_batch_is_never_full
+                break
+        return len(batch) > 0
+
+    def _refresh_waiting_prefixes(self) -> None:
+        """Now and then, touch what waiting requests will hit, so that eviction spares it."""
+        if self.waiting or self._queue_lengths()[0]:
+            if not self._admission_passes % _REFRESH_EVERY:
+                for req in reversed(self._to_refresh()):
+                    self.memory.cache.match(req, req.prompt_tokens + req.generated)
+            self._admission_passes += 1
+
+    def _to_refresh(self) -> list[Req]:
+        return list(islice(self.waiting, _REFRESH_COUNT))
+
+    def _schedule_prefill(self) -> Batch:
+        reqs, chunked = self.adder.batch, self.adder.chunked
+        resumed = reqs[0] if reqs[0].stored else None
+        new_tokens = self.memory.extend(reqs)
+        self._last_prefill = reqs
+        decodes = self._mix(reqs) if self._mixes else 0
+        self._last_was_mixed = decodes > 0
+        batch = self._describe_decode(decodes)
+        batch.mode = "M" if decodes else "P"
+        batch.size += len(reqs)
+        batch.new_tokens += new_tokens
+        batch.prefills = [(req.extend_end - req.prefix_tokens, req.extend_end) for req in reqs]
+        for req in reqs:
+            if req is not chunked:
+                req.awaits_token = True
+                self._prefilled.append(req)
+            if req is not resumed:
+                if not req.started:
+                    req.cached_tokens = req.prefix_tokens
+                    req.started = True
+                self.listener.on_prefill(req)
+        return batch
+
+    def _mix(self, reqs: list[Req]) -> int:
+        """Let the running batch take a decode step inside the prefill. Returns how many do."""
+        running, memory = self.running, self.memory
+        if self._has_seen_logprobs:
+            everyone = [*reqs, *running.reqs.values(), *running.finished]
+            if any(req.request.logprob_start_len is not None for req in everyone):
+                return 0
+        self._filter_finished()
+        if self._lag and self._look_at_result_in_flight():
+            self._batch_is_full = False
+        if not running.reqs:
+            return 0
+        needed = running.next_step_tokens()
+        if self.release.mixed_chunk_checks_memory and not memory.decode_fits(needed):
+            return 0
+        memory.decode(needed)
+        return len(running.reqs)
+
+    def _steps_without_admission(self) -> int:
+        if self.adder.chunked is not None:
+            return 0
+        if not self.waiting:
+            return NO_LIMIT
+        if not self._batch_is_full:
+            return 0
+        return self._steps_still_refused() if self._retries else NO_LIMIT
+
+    def _steps_still_refused(self) -> int:
+        """Free memory only falls, so the head of the queue waits at least until the reserve has shrunk enough."""
+        running, ratio, head = self.running, self.ratio, self.waiting[0]
+        limits, most = running.exact_limits, running.most_accepted
+        shrink = (len(limits) + ratio.value(-1) * len(running.estimated_limits)) * most
+        if ratio.value(-1) > ratio.floor:
+            shrink += ratio.decay * len(running.reqs) * self.settings.clip_max_new_tokens
+        steps = int(self.adder.shortfall / (shrink + 1)) if ratio.value(-1) >= ratio.floor else 0
+        if head.ignore_eos:  # the projected peak drops when a running request comes to end before it
+            own_limit = running.seen + head.max_new_tokens - head.generated
+            place = bisect_left(limits, own_limit - most)
+            if place < len(limits):
+                steps = min(steps, (limits[place] - own_limit) // most - 1)
+        return steps
+
+    # Results.
+
+    def _process_prefill(self, req: Req) -> None:
+        """Mirrors `process_batch_result_prefill`."""
+        req.awaits_token = False
+        req.generated += 1
+        if req.generated == 1:
+            self.listener.on_first_token(req)
+        if req.generated >= req.last_token:
+            self._finish(req)
+            return
+        if not req.streams or self.sessions.publishes(req, False):
+            self.memory.checkpoint(req, req.extend_end)
+        if self._hisparse is not None:
+            self._hisparse.copy_to_host(req)
+            self._staging.append(req)
+            req.transfer_tokens = req.stored
+            self.listener.on_stage(req)
+
+    def _is_idle(self) -> bool:
+        if not self.release.idle_needs_empty_queues:
+            return not self._staging and self.adder.chunked is None
+        return not self.reqs and not self._follows_staged_prefill
