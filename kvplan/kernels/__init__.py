@@ -1,1 +1,11 @@
-"""The DSA indexer in bounded memory."""
+"""The DSA indexer in bounded memory. Only the names exported here are part of the API."""
+
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ModuleNotFoundError("kvplan.kernels needs torch: pip install 'kvplan[kernels]'", name="torch")
+
+from kvplan.kernels.indexer import indexer_topk
+from kvplan.kernels.kpool import kpool_topk
+
+__all__ = ["indexer_topk", "kpool_topk"]

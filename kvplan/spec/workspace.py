@@ -72,6 +72,10 @@ class Span(NamedTuple):
     def keys(self) -> int:
         return self.key_stop - self.key_start
 
+    def by_rows(self, step: int) -> Iterator["Span"]:
+        for row in range(self.row_start, self.row_stop, step):
+            yield self._replace(row_start=row, row_stop=min(row + step, self.row_stop))
+
 
 @dataclass(frozen=True, slots=True)
 class IndexerShape:
@@ -110,7 +114,7 @@ class Tiling:
 
 @dataclass(frozen=True, slots=True)
 class Workspace:
-    """How one call runs. Streaming has no `pieces`; the other strategies score one piece at a time."""
+    """How one call runs. Dense and chunked score each piece whole; streaming walks it tile by tile."""
 
     tiling: Tiling
     pieces: tuple[Span, ...]
@@ -128,15 +132,15 @@ def candidate_slots(top_k: int) -> int:
     return max(2 * power, min(8 * power, 4096), 128)
 
 
-def scratch_bytes(shape: IndexerShape, tiling: Tiling, backend: Backend) -> int:
+def scratch_bytes(shape: IndexerShape, tiling: Tiling, backend: Backend, on_cpu: bool) -> int:
     """Everything that a backend allocates other than scores."""
     if backend != "torch":
         return tiling.rows * (8 * candidate_slots(shape.top_k) + 8)
     widened = 4 * shape.head_dim * (tiling.rows * shape.heads + tiling.tile_keys)
-    products = 4 * tiling.tile_rows * shape.heads * tiling.tile_keys
-    ranked = shape.top_k + tiling.columns
-    selection = tiling.rows * (9 * ranked + 16 * shape.top_k + 8) + 4 * max(shape.top_k, tiling.columns)
-    return widened + products + selection
+    products = 4 * tiling.tile_rows * (shape.heads + 1) * tiling.tile_keys
+    ranked = 8 * tiling.rows * (shape.top_k + tiling.columns) + 8 * max(shape.top_k, tiling.columns)
+    topk_outputs = 0 if on_cpu else 16 * tiling.rows * shape.top_k  # a CPU partitions in place
+    return widened + products + ranked + topk_outputs
 
 
 def piece_bytes(rows: int, keys: int, heads: int, backend: Backend) -> int:
@@ -144,12 +148,11 @@ def piece_bytes(rows: int, keys: int, heads: int, backend: Backend) -> int:
     return logits_bytes(rows, keys, heads) + (8 * rows if backend == "deep_gemm" else 0)
 
 
-def slab_bytes(tiling: Tiling, heads: int, backend: Backend) -> int:
+def slab_bytes(rows: int, columns: int, heads: int, backend: Backend) -> int:
     """The scores of one streaming step."""
     if backend != "deep_gemm":
-        return 4 * tiling.rows * tiling.columns
-    padded_rows = round_up(tiling.rows, logits_row_multiple(heads))
-    return 4 * padded_rows * round_up(tiling.columns, 256) + 8 * tiling.rows
+        return 4 * rows * columns
+    return 4 * round_up(rows, logits_row_multiple(heads)) * round_up(columns, 256) + 8 * rows
 
 
 def plan_workspace(
@@ -163,15 +166,15 @@ def plan_workspace(
     """The largest tiles and pieces that fit the budget. Raises InputError if not even the smallest do."""
     if shape.rows == 0:
         return Workspace(Tiling(0, 0), (), 0)
-    tilings = list(_tilings(shape, backend, on_cpu))
+    options = [(t, scratch_bytes(shape, t, backend, on_cpu)) for t in _tilings(shape, backend, on_cpu)]
     if strategy == "chunked":
         budget_bytes = DEFAULT_CHUNK_BUDGET_BYTES if budget_bytes is None else budget_bytes
-        single_call = _dense(shape, tilings[0], backend)
+        single_call = _dense(shape, backend, *options[0])
         if single_call.peak_bytes <= budget_bytes:
             return single_call
-        return _chunked(shape, tilings, backend, budget_bytes)
-    for tiling in tilings:
-        workspace = (_dense if strategy == "dense" else _streaming)(shape, tiling, backend)
+        return _chunked(shape, backend, options, budget_bytes)
+    for tiling, scratch in options:
+        workspace = (_dense if strategy == "dense" else _streaming)(shape, backend, tiling, scratch)
         if budget_bytes is None or workspace.peak_bytes <= budget_bytes:
             return workspace
     raise _too_small(strategy, budget_bytes or 0, workspace.peak_bytes)
@@ -206,23 +209,44 @@ def _tilings(shape: IndexerShape, backend: Backend, on_cpu: bool) -> Iterator[Ti
             return
 
 
-def _streaming(shape: IndexerShape, tiling: Tiling, backend: Backend) -> Workspace:
-    return Workspace(
-        tiling, (), scratch_bytes(shape, tiling, backend) + slab_bytes(tiling, shape.heads, backend)
-    )
+def _streaming(shape: IndexerShape, backend: Backend, tiling: Tiling, scratch: int) -> Workspace:
+    runs = _runs(shape, backend)
+    # Ours reuse one slab; DeepGEMM allocates its own in each call.
+    rows = min(tiling.rows, max(run.rows for run in runs)) if backend == "deep_gemm" else tiling.rows
+    return Workspace(tiling, runs, scratch + slab_bytes(rows, tiling.columns, shape.heads, backend))
 
 
-def _dense(shape: IndexerShape, tiling: Tiling, backend: Backend) -> Workspace:
-    return _in_pieces(shape, tiling, backend, [Span(0, shape.rows, 0, shape.keys)])
+def _runs(shape: IndexerShape, backend: Backend) -> tuple[Span, ...]:
+    """Requests whose rows can share a streaming step, each run with the keys of its longest.
+
+    DeepGEMM scans all keys between the windows of rows that it scores together, so two requests
+    may share a call only where the boundary between them falls between such groups.
+    """
+    if backend == "torch":
+        return shape.requests
+    multiple = logits_row_multiple(shape.heads) if backend == "deep_gemm" else 1
+    runs: list[Span] = []
+    for request in shape.requests:
+        if runs and runs[-1].rows % multiple == 0:
+            longest = max(runs[-1], request, key=lambda span: span.keys)
+            runs[-1] = longest._replace(row_start=runs[-1].row_start, row_stop=request.row_stop)
+        else:
+            runs.append(request)
+    return tuple(runs)
 
 
-def _chunked(shape: IndexerShape, tilings: list[Tiling], backend: Backend, budget_bytes: int) -> Workspace:
+def _dense(shape: IndexerShape, backend: Backend, tiling: Tiling, scratch: int) -> Workspace:
+    return _in_pieces(shape, backend, tiling, scratch, [Span(0, shape.rows, 0, shape.keys)])
+
+
+def _chunked(
+    shape: IndexerShape, backend: Backend, options: list[tuple[Tiling, int]], budget_bytes: int
+) -> Workspace:
     requests = [
         request._replace(key_start=round_down(request.key_start, KEY_SLICE_ALIGNMENT))
         for request in shape.requests
     ]
-    for tiling in tilings:
-        scratch = scratch_bytes(shape, tiling, backend)
+    for tiling, scratch in options:
         least = scratch + max(
             piece_bytes(min(tiling.rows, request.rows), request.keys, shape.heads, backend)
             for request in requests
@@ -230,7 +254,7 @@ def _chunked(shape: IndexerShape, tilings: list[Tiling], backend: Backend, budge
         if least <= budget_bytes:
             room = budget_bytes - scratch
             pieces = [piece for request in requests for piece in _split(request, shape.heads, backend, room)]
-            return _in_pieces(shape, tiling, backend, pieces)
+            return _in_pieces(shape, backend, tiling, scratch, pieces)
     raise _too_small("chunked", budget_bytes, least)
 
 
@@ -239,13 +263,14 @@ def _split(request: Span, heads: int, backend: Backend, room_bytes: int) -> Iter
     if piece_bytes(step, request.keys, heads, backend) > room_bytes:
         multiple = logits_row_multiple(heads)
         step = max(1, room_bytes // piece_bytes(multiple, request.keys, heads, backend) * multiple)
-    for row in range(request.row_start, request.row_stop, step):
-        yield request._replace(row_start=row, row_stop=min(row + step, request.row_stop))
+    return request.by_rows(step)
 
 
-def _in_pieces(shape: IndexerShape, tiling: Tiling, backend: Backend, pieces: list[Span]) -> Workspace:
+def _in_pieces(
+    shape: IndexerShape, backend: Backend, tiling: Tiling, scratch: int, pieces: list[Span]
+) -> Workspace:
     largest = max(piece_bytes(piece.rows, piece.keys, shape.heads, backend) for piece in pieces)
-    return Workspace(tiling, tuple(pieces), scratch_bytes(shape, tiling, backend) + largest)
+    return Workspace(tiling, tuple(pieces), scratch + largest)
 
 
 def _too_small(strategy: Strategy, budget_bytes: int, least_bytes: int) -> InputError:

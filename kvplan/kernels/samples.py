@@ -1,0 +1,48 @@
+"""Made-up indexer inputs, for validation and benchmarks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kvplan.kernels.inputs import Inputs
+from kvplan.kernels.kpool import causal_layout
+
+
+def sample_inputs(
+    requests: Sequence[tuple[int, int]],
+    heads: int,
+    head_dim: int,
+    device: torch.device,
+    *,
+    kpool: int = 1,
+    exact: bool = True,
+    seed: int = 0,
+) -> tuple[Inputs, list[tuple[int, int]]]:
+    """A causal batch of (new tokens, context tokens) pairs, and its `requests` argument.
+
+    `exact` draws small integers and scales that are powers of two. No order of summation rounds
+    those, so every backend must select the very same keys; and they tie often.
+    """
+    layout = causal_layout(requests, kpool, device)
+    rows, keys = len(layout.starts), sum(keys for _, keys in layout.requests)
+    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
+
+    def fp8(*size: int) -> Tensor:
+        # Drawn as bytes and in place: a wider copy would be several times the size of the keys.
+        codes = torch.empty(size, dtype=torch.uint8, device=device)
+        if exact:  # 1, 2, -1 and -2 are 0x38, 0x40, 0xB8 and 0xC0
+            codes.random_(256, generator=generator).bitwise_and_(0x88).add_(0x38)
+        else:  # either sign, any mantissa, 0.25 to 3.75
+            codes.random_(256, generator=generator).bitwise_and_(0x9F).add_(0x28)
+        return codes.view(torch.float8_e4m3fn)
+
+    k_scale, weights = torch.empty(keys, device=device), torch.empty(rows, heads, device=device)
+    if exact:
+        k_scale.random_(1, 3, generator=generator)
+        weights.random_(-2, 4, generator=generator)
+    else:
+        k_scale.uniform_(0.5, 1.5, generator=generator)
+        weights.normal_(generator=generator)
+    q, k = fp8(rows, heads, head_dim), fp8(keys, head_dim)
+    return Inputs(q, k, k_scale, weights, layout.starts, layout.ends), layout.requests

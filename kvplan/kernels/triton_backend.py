@@ -1,0 +1,142 @@
+"""The indexer on Triton kernels: on a GPU, in Triton's interpreter, or for its allocations alone on meta."""
+
+import gc
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvplan._units import ceil_div
+from kvplan.kernels.backend import Indexer
+from kvplan.kernels.inputs import Inputs
+from kvplan.spec.workspace import IndexerShape, Span, Tiling, candidate_slots
+
+_FP8_CAPABILITY = (8, 9)
+_MAX_TOP_K = 8192  # a row's candidates are cut in registers
+_MAX_GRID_HEIGHT = 65535
+
+
+def score_options(heads: int, head_dim: int) -> dict[str, int]:
+    """The score kernel's constants and launch options, tuned on an H100."""
+    padded_heads = _power_of_two(max(heads, 8))
+    return {
+        "HEADS": heads,
+        "PADDED_HEADS": padded_heads,
+        "DIM": head_dim,
+        "ROWS": 128 // padded_heads,
+        "TILE_KEYS": 64,
+        "TILES": 16,
+        "num_warps": 4,
+        "num_stages": 3,
+    }
+
+
+def select_options(top_k: int) -> dict[str, int]:
+    """The select kernel's. Each thread holds 16 slots during a cut."""
+    slots = candidate_slots(top_k)
+    warps = max(slots // 512, 1)
+    return {"SLOTS": slots, "THREADS": 32 * warps, "num_warps": warps}
+
+
+def why_no_triton(inputs: Inputs, top_k: int) -> str | None:
+    """Why this backend cannot take these inputs, and the way out."""
+    _, heads, dim = inputs.q.shape
+    if find_spec("triton") is None:
+        return "Triton is not installed: pip install 'kvplan[kernels]' (Linux only)"
+    if heads > 128 or dim not in (32, 64, 128, 256) or top_k > _MAX_TOP_K:
+        return f"it takes up to 128 heads of 32, 64, 128 or 256 dimensions, and top_k up to {_MAX_TOP_K}"
+    if inputs.q.is_meta or _interpreted():
+        return None
+    if not inputs.q.is_cuda or torch.version.hip:
+        return "it needs tensors on an NVIDIA GPU, or TRITON_INTERPRET=1 set before Python starts"
+    if torch.cuda.get_device_capability(inputs.q.device) < _FP8_CAPABILITY:
+        return "it needs a GPU with fp8 (compute capability 8.9 or later)"
+    return None
+
+
+class TritonIndexer(Indexer):
+    def __init__(self, inputs: Inputs, shape: IndexerShape, tiling: Tiling) -> None:
+        from kvplan.kernels import triton_kernels
+
+        super().__init__(inputs, shape, tiling)
+        self._kernels = triton_kernels
+        self._score_options = score_options(shape.heads, shape.head_dim)
+        if inputs.q.is_cpu:  # the interpreter pays in full for tiles beyond a window
+            self._score_options["TILES"] = 2
+        self._select_options = select_options(shape.top_k)
+        # A rank and a position in each; and between steps, a row's count of them and its floor.
+        self._candidates = self.empty(tiling.rows, self._select_options["SLOTS"], dtype=torch.int64)
+        self._state = self.empty(tiling.rows, 2, dtype=torch.int32)
+
+    def score(self, piece: Span) -> Tensor:
+        if self.result.is_cpu:  # the interpreter leaves the last piece in a reference cycle
+            gc.collect()
+        logits = self.empty_logits(piece)
+        longest = min(piece.keys, max(request.keys for request in self.shape.requests))
+        self._score_into(logits, piece, relative=False, offset=piece.key_start, positions=longest)
+        return logits
+
+    def select(self, piece: Span, logits: Tensor) -> None:
+        for block in piece.by_rows(self.tiling.rows):
+            scores = logits[block.row_start - piece.row_start :]
+            self._select_from(scores, block, relative=False, offset=piece.key_start, is_last=True)
+
+    def stream(self, run: Span) -> None:
+        columns = self.tiling.columns
+        for block in run.by_rows(self.tiling.rows):
+            for offset in range(0, max(block.keys, 1), columns):
+                is_last = offset + columns >= block.keys
+                self._select_from(
+                    self._score_step(block, offset), block, relative=True, offset=offset, is_last=is_last
+                )
+
+    def _score_step(self, block: Span, offset: int) -> Tensor:
+        """Each row's scores from position `offset` of its window on."""
+        positions = min(self.tiling.columns, block.keys - offset)
+        self._score_into(self._slab, block, relative=True, offset=offset, positions=positions)
+        return self._slab
+
+    @cached_property
+    def _slab(self) -> Tensor:
+        return self.empty(self.tiling.rows, self.tiling.columns)
+
+    def _score_into(
+        self, scores: Tensor, block: Span, *, relative: bool, offset: int, positions: int
+    ) -> None:
+        options = self._score_options
+        while positions > _MAX_GRID_HEIGHT * options["TILES"] * options["TILE_KEYS"]:
+            options = options | {"TILES": 2 * options["TILES"]}
+        grid = (
+            ceil_div(block.rows, options["ROWS"]),
+            ceil_div(positions, options["TILES"] * options["TILE_KEYS"]),
+        )
+        sizes = (self.shape.keys, block.row_start, block.row_stop, int(relative), offset, scores.shape[1])
+        self._launch(
+            self._kernels.score_kernel, grid, *self.inputs, scores, scores.stride(0), *sizes, **options
+        )
+
+    def _select_from(
+        self, scores: Tensor, block: Span, *, relative: bool, offset: int, is_last: bool
+    ) -> None:
+        tensors = (self.inputs.starts, self.inputs.ends, self._candidates, self._state, self.result)
+        sizes = (block.row_start, int(relative), offset, scores.shape[1], self.shape.top_k, int(is_last))
+        arguments = (scores, scores.stride(0), *tensors, *sizes)
+        self._launch(self._kernels.select_kernel, (block.rows,), *arguments, **self._select_options)
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Tensor | int, **options: int) -> None:
+        if all(grid) and not self.result.is_meta:
+            kernel[grid](*arguments, **options)
+
+
+def _interpreted() -> bool:
+    from triton import JITFunction
+
+    from kvplan.kernels.triton_kernels import score_kernel
+
+    return not isinstance(score_kernel, JITFunction)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
