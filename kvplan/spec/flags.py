@@ -10,6 +10,7 @@ class HiSparse:
     host_to_device_ratio: int = 2
     device_buffer_size: int = 4096
     top_k: int = 2048
+    other_json: str = "{}"  # the keys that do not touch memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class Refusal:
     words: tuple[str, ...]
     message: str  # SGLang's
     cause: str
+    meant: tuple[str, ...] = ()  # the flags that say the same in this release
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,7 @@ class Flags:
     decode_retraction_backup: str | None = None
 
     cuda_graph_max_bs: int | None = None
+    cuda_graph_bs: tuple[int, ...] = ()  # a list of sizes; it counts only while it ends at the size above
     disable_decode_cuda_graph: bool = False
     disable_prefill_cuda_graph: bool = False
     attention_backend: str | None = None

@@ -6,6 +6,7 @@ from kvplan._units import ceil_div, round_up
 from kvplan.spec.failure import WontStartError
 from kvplan.spec.flags import Flags
 from kvplan.spec.launch.backends import hisparse_backend
+from kvplan.spec.launch.fields import UNSET, missing_fields
 from kvplan.spec.model import Model
 from kvplan.spec.server import Platform
 from kvplan.spec.settings import Settings
@@ -46,12 +47,8 @@ def _missing_features(flags: Flags, platform: Platform) -> Problems:
     ):
         message = f"Model architectures ['{model.architecture}'] are not supported for now."
         yield message, f"The architecture of {model.name} {upgrade}."
-    for flag, wanted, present in (
-        ("--disaggregation-mode", flags.role != "unified", release.has_disaggregation),
-        ("--enable-hisparse", flags.hisparse is not None, release.has_hisparse),
-        ("--enable-streaming-session", flags.enable_streaming_session, release.has_streaming_sessions),
-    ):
-        if wanted and not present:
+    for field, flag in missing_fields(release):
+        if getattr(flags, field) != getattr(UNSET, field):
             yield f"error: unrecognized arguments: {flag}", f"{flag} {upgrade}, or do without it."
 
 
@@ -96,7 +93,7 @@ def _bad_sizes(flags: Flags, settings: Settings, platform: Platform) -> Problems
             f"Use --chunked-prefill-size {max(chunk // page, 1) * page * ranks}.",
         )
     derived = platform.model.context_length
-    if settings.context_length > derived and not _may_exceed_context(flags):
+    if settings.context_length > derived and not _may_exceed_context(flags, platform):
         yield (
             f"User-specified context_length ({settings.context_length}) is greater than the derived "
             f"context_length ({derived}). This may lead to incorrect model outputs or CUDA errors.",
@@ -104,8 +101,9 @@ def _bad_sizes(flags: Flags, settings: Settings, platform: Platform) -> Problems
         )
 
 
-def _may_exceed_context(flags: Flags) -> bool:
-    allowed = dict(flags.env).get("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "0").lower()
+def _may_exceed_context(flags: Flags, platform: Platform) -> bool:
+    default = str(platform.release.context_may_exceed_the_models)
+    allowed = dict(flags.env).get("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", default).lower()
     return allowed in ("1", "true", "yes", "y") or "--json-model-override-args" in flags.other_argv
 
 

@@ -1,6 +1,7 @@
 """The environment variables that change what a server does with memory."""
 
 import math
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -56,3 +57,32 @@ def plain_settings(env: tuple[tuple[str, str], ...]) -> dict[str, Any]:
     """The fields of `Settings` that `env` sets outright."""
     plain = SETTINGS.keys() - {SPECULATION_OVERLAP, EXTRA_ROWS}
     return {SETTINGS[name][0]: read_variable(name, text) for name, text in env if name in plain}
+
+
+# Variables worth keeping in a printed command. The rest of a script's or a pod's are its own business.
+_KEPT = re.compile(
+    r"(SGLANG|SGL|NCCL|GLOO|CUDA|PYTORCH|TORCH|TORCHINDUCTOR|NVSHMEM|MC|MOONCAKE|UCX|NIXL|FLASHINFER|TRITON"
+    r"|DG|DEEPEP|OMP|HF|TRANSFORMERS)_[A-Z0-9_]+"
+)
+# SGLang has a thousand variables and gains more with each release, so those that touch memory go by name.
+_TOUCHES_MEMORY = re.compile(
+    r"(SGLANG|SGL|FLASHINFER)_(.*_)?(MEM|MEMORY|POOL|BUFFER|WORKSPACE|KV|KVCACHE|RADIX|HISPARSE|MAMBA|GRAPH|CG"
+    r"|CHUNK|BUDGET|HEADROOM|RETRACT|TOKENS|LOGITS|INDEXER|DSA|NSA|DTYPE|WEIGHT|QUANTIZATION|CKPT|REPLICATION"
+    r"|TP1|MB|GB|DISPATCH|DELAYER|DETERMINISTIC|COMPILE|REQ|IGNORED_LAYERS|RUST_SERVER)(_.*)?"
+    r"|SGLANG_HICACHE_(DECODE|HOST)_.*|PYTORCH_NO_CUDA_MEMORY_CACHING|CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
+    r"|PYTORCH(_CUDA)?_ALLOC_CONF|NCCL_BUFFSIZE|NVSHMEM_SYMMETRIC_SIZE"
+)
+_HARMLESS = re.compile(r".*_(CHECK|LOG|DEBUG|TRACE|PROFILE|JIT|DIR|PATH|THREAD|MOONCAKE)(_.*)?")
+_ALLOCATOR_TUNING = re.compile(
+    r"((expandable_segments|max_split_size_mb|garbage_collection_threshold):[\w.]+,? *)*"
+)
+
+
+def is_kept(name: str) -> bool:
+    return _KEPT.fullmatch(name) is not None
+
+
+def is_unmodelled(name: str, value: str) -> bool:
+    if name.endswith("ALLOC_CONF") and _ALLOCATOR_TUNING.fullmatch(value):
+        return False  # these only lessen fragmentation
+    return name not in SETTINGS and bool(_TOUCHES_MEMORY.fullmatch(name)) and not _HARMLESS.fullmatch(name)

@@ -1,4 +1,4 @@
-"""Features, defaults and refused combinations, release by release. `launch/options.txt` has the spellings."""
+"""Features, defaults and refused combinations, release by release. `options.txt` has the spellings."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -39,7 +39,9 @@ class LaunchRules:
     has_dsa: bool = since("0.5.9")
     has_qwen3: bool = since("0.5.9")
     has_kpool: bool = since("0.5.20")
-    has_serve_command: bool = since("0.5.9")
+    one_flag_disables_all_graphs: bool = since("0.5.14")  # before, --disable-cuda-graph is for decode
+    extra_rows_come_from_variable: bool = between("0.5.10", "0.5.14")
+    context_may_exceed_the_models: bool = before("0.5.9")
 
     gpu_defaults: tuple[GpuDefaults, ...] = changes(
         (GpuDefaults(25_000, 2048, 8, 80), GpuDefaults(_ANY, 8192, 160, 160)),
