@@ -26,6 +26,7 @@ class Activations:
     mlp: int  # for each token of the whole server, since attention-DP ranks pool theirs
     head_gathered: int  # for each sampled row of the whole server
     head: int  # for each sampled row of this rank
+    probabilities: int  # the part of `head` that sampling makes
 
 
 def activations_of(model: Model, gpu: Gpu, settings: Settings) -> Activations:
@@ -43,8 +44,9 @@ def activations_of(model: Model, gpu: Gpu, settings: Settings) -> Activations:
     )
     linear = _linear_attention(model, settings)
     head_is_local = sharding_of(settings).lm_head == settings.attn_tp_size
-    gathered_logits = 2 * _BF16 * model.vocab_size  # the all-gather, and its transposed copy
-    sampling = 2 * _FP32 * model.vocab_size  # logits and probabilities
+    # An all-gather's result is copied once more, transposed.
+    gathered_logits = _BF16 * model.vocab_size * (2 if settings.tp_size > 1 else 1)
+    probabilities = _FP32 * model.vocab_size
     return Activations(
         resident=_BF16 * hidden * (2 + (2 * streams if streams > 1 else 1)) + topk,
         prefill_attention=max(linear, _attention(model, gpu, settings, prefill)),
@@ -56,7 +58,8 @@ def activations_of(model: Model, gpu: Gpu, settings: Settings) -> Activations:
         indexer=_latents(model) + (2 * _BF16 + 1) * model.index_heads * model.index_head_dim + 2 * topk,
         mlp=_mlp(model, settings),
         head_gathered=0 if head_is_local else gathered_logits,
-        head=sampling + (gathered_logits if head_is_local else 0),
+        head=2 * probabilities + (gathered_logits if head_is_local else 0),
+        probabilities=probabilities,
     )
 
 

@@ -3,7 +3,7 @@
 The constants are round figures from public start-up logs. None depends on which model is served.
 """
 
-from kvplan._units import GIB, KIB, MIB
+from kvplan._units import KIB, MIB
 from kvplan.spec.activations import Activations, decode_step_bytes, rows_per_request
 from kvplan.spec.gpu import Gpu
 from kvplan.spec.model import Model
@@ -16,11 +16,11 @@ _CONTEXT_BYTES_PER_SM = 5560 * KIB  # mostly the threads' stacks
 _NCCL_BYTES_PER_DOUBLING = 380 * MIB  # over NVLink
 _NCCL_PCIE_BYTES = 100 * MIB
 _WORKSPACE_BYTES = 640 * MIB  # cuBLAS, FlashInfer, and kernels loaded on first use
-_MOE_COLLECTIVE_BYTES = 1792 * MIB  # JIT-built expert kernels and fused all-reduce buffers
+_MOE_COLLECTIVE_BYTES = 1792 * MIB  # expert kernels and fused all-reduce buffers, over NVLink
 _DISPATCH_TOKENS = 128  # SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK
 _GRAPH_POOL_BYTES = 256 * MIB
 _GRAPH_BYTES_PER_LAYER = {"gqa": 100 * KIB, "mla": 200 * KIB, "dsa": 300 * KIB}  # by kernels launched
-_PREFILL_GRAPH_BYTES = GIB
+_PREFILL_GRAPH_BYTES = 512 * MIB
 
 
 def device_bytes(gpu: Gpu) -> int:
@@ -35,9 +35,9 @@ def context_bytes(gpu: Gpu, tp_size: int) -> int:
     return _CONTEXT_BYTES_PER_SM * gpu.sm_count + nccl
 
 
-def workspace_bytes(model: Model, settings: Settings) -> int:
+def workspace_bytes(model: Model, gpu: Gpu, settings: Settings) -> int:
     """What the libraries take for good between the making of the pools and the first request."""
-    collective = _MOE_COLLECTIVE_BYTES if model.moe_layers and settings.tp_size > 1 else 0
+    collective = _MOE_COLLECTIVE_BYTES if model.moe_layers and settings.tp_size > 1 and gpu.nvlink_gb_s else 0
     # Sending and receiving, each double-buffered, with room for every expert's share of every rank's tokens.
     dispatch = 4 * _DISPATCH_TOKENS * model.experts * 2 * model.hidden_size * dispatches_tokens(settings)
     return _WORKSPACE_BYTES + collective + dispatch
@@ -56,6 +56,7 @@ def decode_graph_bytes(
         return 0
     rows = requests * rows_per_request(settings)
     pool = sum(decode_step_bytes(model, settings, tensors, requests, settings.context_length))
+    pool -= rows * tensors.probabilities  # sampling is outside the graph
     table_row = 4 * settings.context_length * _keeps_token_table(model, settings, release)
     per_layer = _graph_count(requests, settings) * _GRAPH_BYTES_PER_LAYER[model.attention]
     target = _GRAPH_POOL_BYTES + pool + rows * table_row + model.layers * per_layer
@@ -72,6 +73,7 @@ def prefill_graph_bytes(model: Model, settings: Settings, release: Release, tens
     if not settings.prefill_graphs or settings.role == "decode":
         return 0
     tokens = settings.chunked_prefill_size or settings.max_prefill_tokens
+    tokens = min(tokens, settings.max_total_tokens or tokens)
     if model.attention != "gqa":
         tokens = min(tokens, release.mla_prefill_graph_tokens)
     return _PREFILL_GRAPH_BYTES + tokens * (tensors.resident + settings.attn_dp_size * tensors.mlp)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvplan._units import ceil_div
+from kvplan._units import ceil_div, round_down
 from kvplan.spec.capacity import Capacity, decode_ahead, extra_rows, requested_rows, state_slots_per_request
 from kvplan.spec.model import Model
 from kvplan.spec.releases import Release
@@ -83,7 +83,20 @@ def state_slot_bytes(model: Model, settings: Settings) -> int:
     return model.linear_attention_layers * per_layer
 
 
-def state_pool(model: Model, settings: Settings, release: Release, budget_bytes: int) -> tuple[int, int]:
+class Split(NamedTuple):
+    pool_tokens: int  # before --max-total-tokens caps it
+    state_slots: int
+    state_bytes: int
+
+
+def split_budget(model: Model, settings: Settings, release: Release, cell: Cell, budget_bytes: int) -> Split:
+    """Recurrent states take their share first, and the KV pool gets the rest."""
+    slots, state_bytes = _state_pool(model, settings, release, budget_bytes)
+    tokens = max(budget_bytes - state_bytes, 0) // cell.budgeted
+    return Split(round_down(tokens, settings.page_size), slots, state_bytes)
+
+
+def _state_pool(model: Model, settings: Settings, release: Release, budget_bytes: int) -> tuple[int, int]:
     """The recurrent states' slots, and their bytes. Mirrors `_handle_max_mamba_cache`."""
     slot_bytes = state_slot_bytes(model, settings)
     if not slot_bytes:
@@ -97,7 +110,7 @@ def state_pool(model: Model, settings: Settings, release: Release, budget_bytes:
         slots = requested
     else:
         share = settings.mamba_full_memory_ratio / (1 + settings.mamba_full_memory_ratio)
-        slots = int((budget_bytes * share / slot_bytes - 1 - drafts) // (1 + drafts / per_request))
+        slots = max(int((budget_bytes * share / slot_bytes - 1 - drafts) // (1 + drafts / per_request)), 0)
     running = min(slots // per_request, requested or slots)
     made = max(slots, running + extra_rows(settings, release, running))
     return slots, slot_bytes * (made + 1 + drafts * (running + 1))
@@ -124,17 +137,20 @@ def hisparse_table_bytes(model: Model, settings: Settings, capacity: Capacity) -
     return (capacity.table_rows + 1) * per_row + 8 * logical_tokens
 
 
-def host_pool_bytes(settings: Settings, release: Release, cell: Cell, pool_tokens: int) -> int:
-    """The RAM that one rank pins for HiSparse or HiCache. Every rank, TP or DP, pins its own."""
+def host_pool_tokens(settings: Settings, release: Release, cell: Cell, pool_tokens: int) -> int:
+    """HiSparse's or HiCache's pool in RAM, or 0. Mirrors `HostKVCache.__init__`."""
     page = settings.page_size
     if settings.hisparse:
-        return (
-            cell.host_ratio * pool_tokens + (page if release.hisparse_host_pool_is_paged else 1)
-        ) * cell.kv
+        return cell.host_ratio * pool_tokens + (page if release.hisparse_host_pool_is_paged else 1)
     if settings.hicache_size_gb:  # the size counts KV alone; index-K comes on top
         tokens = settings.hicache_size_gb * 10**9 // cell.kv
     elif settings.hicache_ratio is not None:
         tokens = int(settings.hicache_ratio * pool_tokens)
     else:
         return 0
-    return (tokens // page + 1) * page * (cell.kv + cell.index_k + cell.draft)
+    return (tokens // page + 1) * page
+
+
+def host_token_bytes(settings: Settings, cell: Cell) -> int:
+    """On one rank. Every rank, TP or DP, pins a pool of its own. HiSparse leaves index-K on the GPU."""
+    return cell.kv if settings.hisparse else cell.kv + cell.index_k + cell.draft

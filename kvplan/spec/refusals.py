@@ -7,6 +7,8 @@ from kvplan.spec.capacity import Capacity
 from kvplan.spec.failure import WontStartError
 from kvplan.spec.model import Model
 from kvplan.spec.overheads import context_bytes, device_bytes, workspace_bytes
+from kvplan.spec.pools import Split
+from kvplan.spec.releases import Release
 from kvplan.spec.server import Memory, Platform
 from kvplan.spec.settings import Settings
 from kvplan.spec.weights import Sharding, weight_bytes
@@ -40,19 +42,12 @@ def least_gpus(platform: Platform) -> int | None:
 
 
 def check_budget(
-    settings: Settings,
-    platform: Platform,
-    loaded: dict[str, int],
-    budget_bytes: int,
-    pool_tokens: int,
-    state_slots: int,
-    state_bytes: int,
+    settings: Settings, platform: Platform, loaded: dict[str, int], budget_bytes: int, split: Split
 ) -> None:
     """The weights must load, and leave some of the static fraction to the pools."""
-    has_states = platform.model.linear_attention_layers > 0
-    if pool_tokens > 0 and (state_slots > 0 or not has_states):
+    if split.pool_tokens and (split.state_slots or not platform.model.linear_attention_layers):
         return
-    fraction = settings.mem_fraction_static
+    fraction, state_bytes = settings.mem_fraction_static, split.state_bytes
     free = device_bytes(platform.gpu) - loaded["cuda_context"]
     weights = loaded["weights"] + loaded["draft_weights"]
     if weights > free:
@@ -60,8 +55,10 @@ def check_budget(
             _out_of_memory(platform), "gpu_bytes", _too_few_gpus(settings, platform, weights)
         )
     least = fraction - (budget_bytes - state_bytes) / free
-    if weights > min(_WORKING_SHARE * free, free - workspace_bytes(platform.model, settings)):
+    if weights > min(_WORKING_SHARE * free, free - workspace_bytes(platform.model, platform.gpu, settings)):
         cause = _too_few_gpus(settings, platform, weights)
+    elif split.pool_tokens:
+        cause = "No recurrent state fits. Raise --max-mamba-cache-size or --mamba-full-memory-ratio."
     elif state_bytes > budget_bytes > 0:
         cause = (
             f"The recurrent states take {format_bytes(state_bytes)}, and the weights leave the pools "
@@ -106,8 +103,15 @@ def _out_of_memory(platform: Platform) -> str:
     return f"torch.OutOfMemoryError: CUDA out of memory. GPU 0 has a total capacity of {total:.2f} GiB"
 
 
-def check_capacity(settings: Settings, capacity: Capacity) -> None:
-    """The pools must hold one request."""
+def check_capacity(settings: Settings, release: Release, capacity: Capacity, host_tokens: int) -> None:
+    """The pools must hold one request, and a host pool all that the device pool does."""
+    if release.hicache_must_exceed_device_pool and 0 < host_tokens <= capacity.max_total_num_tokens:
+        raise WontStartError(
+            "AssertionError: The host memory should be larger than the device memory",
+            "host_ram",
+            f"HiCache would hold {host_tokens:,} tokens, and the GPU {capacity.max_total_num_tokens:,}. "
+            "Raise --hicache-size or --hicache-ratio, or lower --max-total-tokens.",
+        )
     if capacity.max_total_num_tokens <= 0:
         raise WontStartError(
             "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.",

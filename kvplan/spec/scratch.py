@@ -47,6 +47,14 @@ class _Batch(NamedTuple):
     logprob_tokens: int
 
 
+class _Limit(NamedTuple):
+    """One family of batches. Every batch that the flags allow is within some limit."""
+
+    requests: int
+    tokens: int
+    longest_tokens: int
+
+
 @dataclass(frozen=True, slots=True)
 class _Costs:
     server: Server
@@ -95,7 +103,7 @@ def decode_scratch(server: Server, requests: int, longest_tokens: int) -> dict[s
     model, settings, tensors = server.platform.model, server.settings, _costs(server).tensors
     rows = requests * rows_per_request(settings)
     if requests <= graph_requests(settings, server.capacity.table_rows):
-        peak, logits, table = 4 * model.vocab_size * rows, 0, 0
+        peak, logits, table = rows * tensors.probabilities, 0, 0
     else:
         attention, logits, mlp, head = decode_step_bytes(model, settings, tensors, requests, longest_tokens)
         peak = max(attention + logits, mlp, head)
@@ -105,40 +113,20 @@ def decode_scratch(server: Server, requests: int, longest_tokens: int) -> dict[s
 
 def worst_prefill_batch(server: Server, longest_tokens: int) -> list[Prefill]:
     """The batch that comes closest to `worst_scratch`: full, and of as many long cache hits as are let in."""
-    if server.settings.role == "decode":
-        return []
-    settings, page = server.settings, server.settings.page_size
-    longest = _longest(server, longest_tokens)
-    tokens = min(most_prefill_tokens(settings, longest), server.capacity.max_total_num_tokens)
-    requests = _most_prefills(server, tokens)
-    if settings.radix_cache:
-        pages, spare = divmod(ceil_div(tokens, page), requests)
-        return [(min((pages + (n < spare)) * page, longest), longest) for n in range(requests)]
-    # Without a cache, only the one chunked request brings earlier tokens. The rest are whole prompts.
-    last_chunk = min(max(tokens - (requests - 1) * round_down(longest, page), page), longest, tokens)
-    if settings.chunked_prefill_size is None:
-        last_chunk = longest
-    batch, left = [(last_chunk, longest)], tokens - round_up(last_chunk, page)
-    while left > 0 and len(batch) < requests:
-        batch.append((min(left, longest), min(left, longest)))
-        left -= round_up(batch[-1][0], page)
-    return batch
+    batches = [_fill(server, limit) for limit in _limits(server, longest_tokens)]
+    return max(batches, key=lambda batch: prefill_scratch_bytes(server, batch), default=[])
 
 
 def worst_scratch(
     server: Server, longest_tokens: int, prompt_logprobs: bool = False, *, bounded_indexer: bool = False
 ) -> dict[str, int]:
     """By part, no less than any step takes while no request, output included, exceeds `longest_tokens`."""
-    settings, costs = server.settings, _costs(server)
-    longest = _longest(server, longest_tokens)
-    steps = []
-    if settings.role != "decode":
-        for length in {longest, min(longest, server.platform.model.index_topk or longest)}:
-            batch = _largest_batch(server, length, prompt_logprobs)
-            steps.append(_by_part(_prefill_parts(costs, batch, bounded_indexer, at_most=True)))
-    if settings.role != "prefill":
-        running = _most_running(server)
-        in_graph = min(running, graph_requests(settings, server.capacity.table_rows))
+    costs = _costs(server)
+    batches = [_largest_batch(server, limit, prompt_logprobs) for limit in _limits(server, longest_tokens)]
+    steps = [_by_part(_prefill_parts(costs, batch, bounded_indexer, at_most=True)) for batch in batches]
+    if server.settings.role != "prefill":
+        running, longest = _most_running(server), _longest(server, longest_tokens)
+        in_graph = min(running, graph_requests(server.settings, server.capacity.table_rows))
         steps += [decode_scratch(server, requests, longest) for requests in (running, in_graph)]
     return max(steps, key=lambda parts: sum(parts.values()))
 
@@ -188,22 +176,54 @@ def _most_running(server: Server) -> int:
     return max(1, min(server.capacity.max_running_requests, pages))
 
 
-def _most_prefills(server: Server, tokens: int) -> int:
-    """The chunk is charged in whole pages, so the shortest suffix still takes one."""
-    settings = server.settings
-    by_pages = ceil_div(
-        tokens, settings.page_size if server.platform.release.prefills_take_whole_pages else 1
-    )
-    return min(by_pages, _most_running(server), settings.prefill_max_requests or tokens)
+def _limits(server: Server, longest_tokens: int) -> list[_Limit]:
+    settings, topk = server.settings, server.platform.model.index_topk
+    if settings.role == "decode":
+        return []
+    longest = _longest(server, longest_tokens)
+    # The budgets are charged in whole pages, so the shortest suffix still takes one.
+    charge = settings.page_size if server.platform.release.prefills_take_whole_pages else 1
+    limits = []
+    for length in {longest, min(longest, topk or longest)}:  # short DSA batches take another path
+        tokens = most_prefill_tokens(settings, length)
+        if settings.chunked_prefill_size is None:  # a prompt beyond `max_prefill_tokens` goes alone
+            limits.append(_Limit(1, length, length))
+            tokens = settings.max_prefill_tokens
+        requests = min(
+            ceil_div(min(tokens, settings.max_prefill_tokens), charge),
+            _most_running(server),
+            settings.prefill_max_requests or tokens,
+        )
+        tokens = min(tokens, requests * length, server.capacity.max_total_num_tokens)
+        limits.append(_Limit(min(requests, tokens), tokens, length))
+    return limits
 
 
-def _largest_batch(server: Server, longest: int, prompt_logprobs: bool) -> _Batch:
+def _fill(server: Server, limit: _Limit) -> list[Prefill]:
+    settings, page = server.settings, server.settings.page_size
+    requests, tokens, longest = limit
+    if settings.radix_cache:
+        if requests > 1:  # only the last request may overrun `max_prefill_tokens`
+            tokens = min(tokens, settings.max_prefill_tokens)
+        pages, spare = divmod(ceil_div(tokens, page), requests)
+        batch = [(min(max(pages + (n < spare), 1) * page, longest), longest) for n in range(requests)]
+        overrun = round_down(limit.tokens - tokens, page)
+        return [*batch[:-1], (min(batch[-1][0] + overrun, longest), longest)]
+    # Without a cache, only the one chunked request brings earlier tokens. The rest are whole prompts.
+    first = min(max(tokens - (requests - 1) * round_down(longest, page), page), longest, tokens)
+    batch = [] if settings.chunked_prefill_size is None else [(first, longest)]
+    left = tokens - sum(round_up(new, page) for new, _ in batch)
+    while left > 0 and len(batch) < requests:
+        batch.append((min(left, longest), min(left, longest)))
+        left -= round_up(batch[-1][0], page)
+    return batch
+
+
+def _largest_batch(server: Server, limit: _Limit, prompt_logprobs: bool) -> _Batch:
     """Each figure at its own maximum, whether or not one batch can reach them all."""
     settings, pool = server.settings, server.capacity.max_total_num_tokens
     kpool = server.platform.model.index_kpool
-    tokens = min(most_prefill_tokens(settings, longest), pool)
-    requests = _most_prefills(server, tokens)
-    tokens = min(tokens, requests * longest)
+    requests, tokens, longest = limit
     if settings.mixed_chunk:  # every running request adds a token, and its whole context
         requests = _most_running(server)
         tokens += requests
@@ -211,7 +231,7 @@ def _largest_batch(server: Server, longest: int, prompt_logprobs: bool) -> _Batc
     if not settings.radix_cache:  # nothing is shared, so the pool holds every context
         context = min(context, pool * (settings.hisparse.host_to_device_ratio if settings.hisparse else 1))
         if not (settings.mixed_chunk or settings.streaming_sessions):
-            context = min(context, longest + tokens)
+            context = min(context, tokens + longest * (settings.chunked_prefill_size is not None))
     columns = requests * key_columns(longest, kpool)
     columns = min(columns, context // kpool + (kpool > 1) * requests * INDEX_PAGE_KEYS)
     gathered = tokens * settings.attn_dp_size

@@ -1,6 +1,6 @@
 """A server's start, as SGLang goes through it: load the weights, size the pools, capture the graphs."""
 
-from kvplan._units import GIB, MIB, round_down
+from kvplan._units import GIB, MIB
 from kvplan.spec import overheads, pools, refusals
 from kvplan.spec.activations import Activations, activations_of, most_prefill_tokens
 from kvplan.spec.capacity import Capacity, capacity_for
@@ -10,6 +10,7 @@ from kvplan.spec.server import Memory, Platform, Server
 from kvplan.spec.settings import Settings
 from kvplan.spec.weights import draft_weight_bytes, sharding_of, vocabulary_bytes, weight_bytes
 
+_ROUNDING_BYTES_PER_LAYER = 2 * MIB  # PyTorch takes memory from the driver in multiples of this
 _MEDIA_CACHE_BYTES = 100 * MIB  # SGLANG_VLM_CACHE_SIZE_MB
 _HOST_RESERVE_BYTES = 10 * GIB  # SGLang leaves this much RAM unpinned
 _HOST_BYTES_PER_RANK = 4 * GIB  # a scheduler process before its pools
@@ -20,7 +21,7 @@ _CONTEXT_ERROR, _MEASURED_CONTEXT_ERROR = 0.5, 0.1
 _DRAFT_ERROR = 0.25  # no public log gives its size
 _OVERHEAD_ERROR = 0.35  # of graphs and workspaces
 _ACTIVATIONS_ERROR = 0.35  # of a full chunk's, on top of the allocator's slack
-_LEAST_MARGIN_SHARE = 0.005  # of the GPU
+_LEAST_MARGIN_BYTES = 512 * MIB
 
 
 def start_server(flags: Flags, platform: Platform) -> Server:
@@ -33,33 +34,29 @@ def size_server(flags: Flags, settings: Settings, platform: Platform) -> Server:
     model, release = platform.model, platform.release
     loaded = loaded_bytes(settings, platform)
     cell = pools.cell_of(model, settings, release)
-    budget = _budget_bytes(settings, platform, loaded)
-    slots, state_bytes = pools.state_pool(model, settings, release, max(budget, 0))
-    pool_tokens = round_down((budget - state_bytes) // cell.budgeted, settings.page_size)
-    refusals.check_budget(settings, platform, loaded, budget, pool_tokens, slots, state_bytes)
-    capacity = capacity_for(settings, release, pool_tokens, slots)
-    refusals.check_capacity(settings, capacity)
+    budget, error = _budget_bytes(settings, platform, loaded), _budget_error_bytes(platform, loaded)
+    split = pools.split_budget(model, settings, release, cell, budget)
+    refusals.check_budget(settings, platform, loaded, budget, split)
+    capacity = capacity_for(settings, release, split.pool_tokens, split.state_slots)
+    host_tokens = pools.host_pool_tokens(settings, release, cell, capacity.max_total_num_tokens)
+    refusals.check_capacity(settings, release, capacity, host_tokens)
 
     tensors = activations_of(model, platform.gpu, settings)
-    parts = loaded | _pool_bytes(settings, platform, cell, capacity) | {"state_pool": state_bytes}
+    parts = loaded | _pool_bytes(settings, platform, cell, capacity) | {"state_pool": split.state_bytes}
     parts |= _overhead_bytes(settings, platform, tensors, capacity)
-    error = _budget_error_bytes(platform, loaded)
-    certain_bytes = budget - error - pools.state_pool(model, settings, release, max(budget - error, 0))[1]
-    unspent = (pool_tokens - capacity.max_total_num_tokens) * cell.budgeted
+    margin = _pool_margin(settings, cell, split.pool_tokens, error)
+    margin += _overhead_margin(settings, tensors, parts, capacity)
     ranks = ranks_per_node(settings, platform)
+    host_reserve = _HOST_RESERVE_BYTES + ranks * _HOST_BYTES_PER_RANK
     memory = Memory(
         total_bytes=overheads.device_bytes(platform.gpu),
         gpu_bytes={part: size for part, size in parts.items() if size},
-        margin_bytes=_pool_margin(settings, cell, capacity, error, unspent)
-        + _overhead_margin(settings, platform, tensors, parts),
-        estimated_pool_tokens=pool_tokens,
-        certain_pool_tokens=round_down(max(certain_bytes, 0) // cell.budgeted, settings.page_size),
+        margin_bytes=margin,
+        estimated_pool_tokens=split.pool_tokens,
+        certain_pool_tokens=pools.split_budget(model, settings, release, cell, budget - error).pool_tokens,
         kv_bytes_per_token=cell.kv + cell.index_k + cell.draft,
-        host_bytes_per_node=ranks
-        * pools.host_pool_bytes(settings, release, cell, capacity.max_total_num_tokens),
-        host_available_bytes=max(
-            platform.host_ram_bytes - _HOST_RESERVE_BYTES - ranks * _HOST_BYTES_PER_RANK, 0
-        ),
+        host_bytes_per_node=ranks * host_tokens * pools.host_token_bytes(settings, cell),
+        host_available_bytes=max(platform.host_ram_bytes - host_reserve, 0),
     )
     refusals.check_memory(settings, platform, memory, ranks)
     return Server(platform, flags, settings, capacity, memory)
@@ -69,6 +66,7 @@ def loaded_bytes(settings: Settings, platform: Platform) -> dict[str, int]:
     """What one GPU holds before the pools are sized: `cuda_context`, `weights` and `draft_weights`."""
     model, profile, sharding = platform.model, platform.profile, sharding_of(settings)
     weights = weight_bytes(model, sharding, platform.release.shared_indexers_drop_weights)
+    weights += model.layers * _ROUNDING_BYTES_PER_LAYER
     context = overheads.context_bytes(platform.gpu, settings.tp_size) - profile.free_at_start_offset_bytes
     return {
         "weights": int(weights * profile.weights_scale),
@@ -116,7 +114,7 @@ def _overhead_bytes(
     graphs = overheads.decode_graph_bytes(model, settings, platform.release, tensors, requests)
     graphs += overheads.prefill_graph_bytes(model, settings, platform.release, tensors)
     return {
-        "workspaces": overheads.workspace_bytes(model, settings),
+        "workspaces": overheads.workspace_bytes(model, platform.gpu, settings),
         "cuda_graphs": int(graphs * platform.profile.cuda_graphs_scale),
     }
 
@@ -129,21 +127,24 @@ def _budget_error_bytes(platform: Platform, loaded: dict[str, int]) -> int:
     return int(weights * loaded["weights"] + context * abs(loaded["cuda_context"]) + draft)
 
 
-def _pool_margin(settings: Settings, cell: pools.Cell, capacity: Capacity, error: int, unspent: int) -> int:
+def _pool_margin(settings: Settings, cell: pools.Cell, pool_tokens: int, error_bytes: int) -> int:
     """An error in the budget moves the pool, not the free memory, unless --max-total-tokens pins it."""
-    growth_tokens = error // cell.budgeted
-    if settings.max_total_tokens is not None:
-        growth_tokens = min(growth_tokens, settings.max_total_tokens - capacity.max_total_num_tokens)
-    return max(min(error, unspent), growth_tokens * (cell.allocated - cell.budgeted))
+    cap, growth_tokens = settings.max_total_tokens, error_bytes // cell.budgeted
+    if cap is not None and cap <= pool_tokens:
+        return min(error_bytes, (pool_tokens - cap) * cell.budgeted)
+    if cap is not None:
+        growth_tokens = min(growth_tokens, cap - pool_tokens)
+    return growth_tokens * (cell.allocated - cell.budgeted)  # a larger pool overshoots by more
 
 
 def _overhead_margin(
-    settings: Settings, platform: Platform, tensors: Activations, parts: dict[str, int]
+    settings: Settings, tensors: Activations, parts: dict[str, int], capacity: Capacity
 ) -> int:
-    tokens = 0 if settings.role == "decode" else most_prefill_tokens(settings, settings.context_length)
+    longest = min(settings.context_length, capacity.max_total_num_tokens)
+    tokens = 0 if settings.role == "decode" else most_prefill_tokens(settings, longest)
     per_token = tensors.resident + max(tensors.prefill_attention, settings.attn_dp_size * tensors.mlp)
     return int(
-        _LEAST_MARGIN_SHARE * overheads.device_bytes(platform.gpu)
+        _LEAST_MARGIN_BYTES
         + _OVERHEAD_ERROR * (parts["workspaces"] + parts["cuda_graphs"])
         + _ACTIVATIONS_ERROR * tokens * per_token
     )

@@ -8,12 +8,12 @@ from kvplan._units import ceil_div, round_up
 from kvplan.spec.model import Model, WeightFormat, WeightGroup
 from kvplan.spec.settings import Settings
 
-# Scales included: an fp32 for 128 x 128 fp8 weights, an fp8 for 16 NVFP4 ones, a bf16 for 128 int4 ones.
+# Scales included: an fp32 for 128 x 128 fp8 weights, an fp8 for 16 NVFP4 ones, an fp32 for 128 int4 ones.
 BYTES_PER_WEIGHT: dict[WeightFormat, float] = {
     "bf16": 2.0,
     "fp8": 1 + 4 / 128**2,
     "nvfp4": 0.5 + 1 / 16,
-    "w4afp8": 0.5 + 2 / 128,
+    "w4afp8": 0.5 + 4 / 128,  # SGLang narrows these after loading, but logged pools show no gain
 }
 
 

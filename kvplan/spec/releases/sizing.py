@@ -39,6 +39,7 @@ class SizingRules:
 
     host_check_counts_ranks: bool = since("0.5.19")
     has_retraction_host_pool: bool = since("0.5.18")  # a decode server's default backup for GQA models
+    hicache_must_exceed_device_pool: bool = before("0.5.15")
     hisparse_host_pool_is_paged: bool = since("0.5.13")
     no_budget_error_names_weights: bool = since("0.5.14")
 

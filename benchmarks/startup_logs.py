@@ -1,0 +1,184 @@
+"""Hold the start-up estimates against public SGLang logs: python -m benchmarks.startup_logs FOLDER
+
+FOLDER holds startup-logs.json. Each row is predicted from its model, GPU, release and flags alone.
+"""
+
+import argparse
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from kvplan._errors import InputError
+from kvplan._units import GIB, MIB
+from kvplan.spec.gpu import find_gpu
+from kvplan.spec.launch.argv import parse_argv
+from kvplan.spec.models import find_model
+from kvplan.spec.profile import Profile
+from kvplan.spec.releases import find_release
+from kvplan.spec.server import Platform, Server
+from kvplan.spec.startup import start_server
+
+Row = dict[str, Any]
+
+WEIGHTS_TOLERANCE, POOL_TOLERANCE, POOL_TOLERANCE_BYTES, MEASURED_POOL_TOLERANCE = 0.02, 0.05, GIB, 0.001
+UNRELEASED_BUG = "dsv32exp-b200-dp8-before-fix"
+# The release that stands in for a build from that day on. 0.5.9 is the oldest known one with DSA.
+RELEASE_BY_DATE = (
+    ("2026-08-15", "0.5.18"),
+    ("2026-08", "0.5.17"),
+    ("2026-07", "0.5.15"),
+    ("2026-05", "0.5.12"),
+    ("2026-04", "0.5.10"),
+    ("2025-06", "0.5.9"),
+    ("", "0.4.4.post1"),
+)
+
+
+def release_of(text: str | None) -> str:
+    """The release that `text` names, or that was current at its date. A merged branch is the next release."""
+    if named := re.match(r"\d\.\d+\.\d+", text or ""):
+        return named[0]
+    date = re.search(r"20\d\d-\d\d(-\d\d)?", text or "")
+    if date is None:
+        return "0.5.12"  # the undated rows are all from mid-2026
+    index = next(n for n, (start, _) in enumerate(RELEASE_BY_DATE) if date[0] >= start)
+    return RELEASE_BY_DATE[max(index - ("(merged)" in str(text)), 0)][1]
+
+
+def argv_of(flags: Row) -> list[str]:
+    argv = []
+    for name, value in flags.items():
+        text = json.dumps(value) if isinstance(value, dict) else str(value)
+        argv += [f"--{name}"] if value is True else [f"--{name}", text]
+    return argv
+
+
+def start(row: Row, profile: Profile | None = None) -> Server:
+    """Raises InputError for a model or GPU that is not supported."""
+    gpu = find_gpu(row["gpu"])
+    model = find_model(row["model"].rpartition("/")[2], row["flags"].get("quantization"))
+    release = find_release(release_of(row["release"]))
+    flags = parse_argv(argv_of(row["flags"]), {}, release)
+    platform = Platform(model, gpu, release, gpu.host_ram_mib * MIB, profile or Profile())
+    return start_server(replace(flags, refused=()), platform)  # rows give flags in no one release's spelling
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Errors are predicted less logged. None where the log lacks the figure."""
+
+    row: Row
+    server: Server
+
+    @property
+    def logged(self) -> Row:
+        return self.row["observed"]
+
+    @property
+    def is_graded(self) -> bool:
+        return self.row["grade"] in ("A", "B")
+
+    @property
+    def weights_error(self) -> float | None:
+        logged = self.logged["weight_gb"]
+        return logged and self.server.memory.gpu_bytes["weights"] / GIB / logged - 1
+
+    @property
+    def pool_error(self) -> float:
+        return self.server.capacity.max_total_num_tokens / self.logged["max_total_num_tokens"] - 1
+
+    @property
+    def pool_error_bytes(self) -> int:
+        tokens = self.server.capacity.max_total_num_tokens - self.logged["max_total_num_tokens"]
+        return tokens * self.server.memory.kv_bytes_per_token
+
+    @property
+    def measured_pool_error(self) -> float | None:
+        """Given the logged free memory before and after loading."""
+        before, after = self.logged["avail_before_load_gb"], self.logged["avail_after_load_gb"]
+        if not (before and after):
+            return None
+        memory = self.server.memory
+        profile = Profile(
+            free_at_start_offset_bytes=int(before * GIB)
+            - memory.total_bytes
+            + memory.gpu_bytes["cuda_context"],
+            weights_scale=(before - after) * GIB / memory.gpu_bytes["weights"],
+        )
+        return replace(self, server=start(self.row, profile)).pool_error
+
+    @property
+    def free_error_bytes(self) -> int | None:
+        """Of the memory that is free once the server is ready."""
+        logged = self.logged["available_gpu_mem_gb"] or self.logged.get("avail_after_graphs_gb")
+        return logged and self.server.memory.free_bytes - int(logged * GIB)
+
+    @property
+    def pool_is_certain(self) -> bool:
+        certain = min(self.server.memory.certain_pool_tokens, self.server.capacity.max_total_num_tokens)
+        return certain <= self.logged["max_total_num_tokens"]
+
+    def misses(self) -> Iterator[str]:
+        if abs(self.weights_error or 0) > WEIGHTS_TOLERANCE:
+            yield "weights"
+        if abs(self.pool_error) > POOL_TOLERANCE and abs(self.pool_error_bytes) > POOL_TOLERANCE_BYTES:
+            yield "pool"
+        if abs(self.measured_pool_error or 0) > MEASURED_POOL_TOLERANCE:
+            yield "pool given free memory"
+        if (self.free_error_bytes or 0) > self.server.memory.margin_bytes:
+            yield "margin"
+        if not self.pool_is_certain:
+            yield "certain pool"
+
+
+def compare(folder: Path) -> tuple[list[Comparison], dict[str, str]]:
+    """The rows that can be predicted, and why each other row cannot."""
+    comparisons, left_out = [], {UNRELEASED_BUG: "a sizing bug that no supported release has"}
+    for row in json.loads((folder / "startup-logs.json").read_text(encoding="utf-8")):
+        if row["id"] not in left_out:
+            try:
+                comparisons.append(Comparison(row, start(row)))
+            except InputError:
+                left_out[row["id"]] = f"{row['model']} on {row['gpu']} is not supported"
+    return comparisons, left_out
+
+
+def _cells(comparison: Comparison) -> list[str]:
+    def percent(error: float | None) -> str:
+        return "" if error is None else f"{error:+.2%}"
+
+    row, server, free_error = comparison.row, comparison.server, comparison.free_error_bytes
+    return [
+        f"[{row['id']}]({row['source']})",
+        row["grade"],
+        server.platform.release.name,
+        f"{server.settings.mem_fraction_static:.3f}"
+        + ("" if server.flags.mem_fraction_static else " (default)"),
+        percent(comparison.weights_error),
+        f"{percent(comparison.pool_error)} ({comparison.pool_error_bytes / GIB:+.2f} GiB)",
+        percent(comparison.measured_pool_error),
+        ""
+        if free_error is None
+        else f"{free_error / GIB:+.2f} GiB of {server.memory.margin_bytes / GIB:.2f}",
+        ", ".join(comparison.misses()),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    comparisons, left_out = compare(parser.parse_args().folder)
+    print(
+        "| Log | Grade | Rules | Fraction | Weights | Pool | Given free memory | Free, and margin | Misses |"
+    )
+    print("|---" * 9 + "|")
+    for comparison in comparisons:
+        print(f"| {' | '.join(_cells(comparison))} |")
+    print("\nLeft out:", "; ".join(f"{name} ({why})" for name, why in left_out.items()) + ".")
+
+
+if __name__ == "__main__":
+    main()
