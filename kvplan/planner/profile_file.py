@@ -15,6 +15,7 @@ RANGES: Final = {
     "free_at_start_offset_bytes": (-16 * GIB, 8 * GIB),
     "weights_scale": (0.8, 1.25),
     "cuda_graphs_scale": (0.02, 50.0),
+    "extra_workspace_bytes": (0, 64 * GIB),
     "prefill_time_scale": (0.05, 20.0),
     "decode_time_scale": (0.05, 20.0),
 }

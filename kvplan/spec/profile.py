@@ -12,10 +12,12 @@ class Profile:
     cuda_graphs_scale: float = 1.0
     prefill_time_scale: float = 1.0
     decode_time_scale: float = 1.0
+    extra_workspace_bytes: int = 0  # gone by the time the server is ready, beyond all that we count
     # What the memory corrections hold for, in the words of `profile_scope`. Empty is everything.
     measured_on: str = ""
     graphs_measured_with: str = ""
 
     @property
     def corrects_memory(self) -> bool:
-        return (self.free_at_start_offset_bytes, self.weights_scale, self.cuda_graphs_scale) != (0, 1, 1)
+        scales = (self.weights_scale, self.cuda_graphs_scale)
+        return bool(self.free_at_start_offset_bytes or self.extra_workspace_bytes or scales != (1, 1))

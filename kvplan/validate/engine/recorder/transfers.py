@@ -39,7 +39,11 @@ def use_fake_senders() -> None:
     from sglang.srt.disaggregation import prefill
     from sglang.srt.disaggregation.fake.conn import FakeKVManager
 
-    FakeKVManager.deferred_bootstrap = None  # as in a real manager with the default policy
+    def make_manager(init: Callable[..., None], self: Any, kv_args: Any, *args: Any) -> None:
+        init(self, kv_args, *args)
+        self.kv_args, self.deferred_bootstrap = kv_args, None  # as a real manager has them by default
+
+    wrap(FakeKVManager, "__init__", make_manager)
     wrap(prefill, "get_kv_class", lambda get, backend, kind: get(prefill.TransferBackend.FAKE, kind))
 
 

@@ -1,0 +1,1 @@
+"""Fitting a profile: memory to a start, and step times to a benchmark."""

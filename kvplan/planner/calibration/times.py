@@ -1,0 +1,120 @@
+"""Fit the scales of prefill and decode step times to benchmark results, through the whole simulator."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import geometric_mean
+from typing import Final
+
+from kvplan._errors import InputError
+from kvplan.planner.calibration.correction import Correction
+from kvplan.planner.profile_file import RANGES
+from kvplan.sim.simulate import simulate
+from kvplan.spec.logs.observed import Benchmark
+from kvplan.spec.profile import Profile
+from kvplan.spec.server import Deployment
+from kvplan.workload.traffic import Traffic
+from kvplan.workload.workload import Workload
+
+Runs = Sequence[tuple[Benchmark, Traffic]]
+Pairs = dict[str, list[tuple[float, float]]]  # of TTFT and TPOT: (simulated, measured) for each run
+
+_ROUNDS: Final = 8
+_CLOSE_ENOUGH: Final = 0.005
+_MOST_REQUESTS: Final = 50_000
+_UNKNOWN_RANGE_RATIO: Final = 0.5
+# TTFT also holds tokenizing, HTTP and the client's own delays, so only part of its error is prefill's.
+_TTFT_WEIGHT: Final = 0.5
+
+
+def workload_of(benchmark: Benchmark) -> Workload:
+    """The traffic that the benchmark sent, with the mean lengths that it reports."""
+    ratio = _UNKNOWN_RANGE_RATIO if benchmark.range_ratio is None else benchmark.range_ratio
+
+    def lengths(mean: float) -> str:
+        longest = max(round(2 * mean / (1 + ratio)), 1)
+        return f"{max(round(ratio * longest), 1)}-{longest}"
+
+    requests, concurrency = min(benchmark.requests, _MOST_REQUESTS), benchmark.concurrency
+    # With both a rate and a limit, Little's law tells which one held the client back.
+    seconds = (
+        _typical(benchmark.ttft_ms) + _typical(benchmark.tpot_ms) * benchmark.mean_output_tokens
+    ) / 1000
+    is_timed = benchmark.rate is not None and (concurrency is None or benchmark.rate * seconds < concurrency)
+    return Workload(
+        input=lengths(benchmark.mean_input_tokens),
+        output=lengths(benchmark.mean_output_tokens),
+        ignore_eos=True,
+        requests=requests,
+        rate=benchmark.rate if is_timed else None,
+        concurrency=None if is_timed else min(concurrency or requests, requests),
+    )
+
+
+def _typical(latency_ms: dict[str, float]) -> float:
+    return next(iter(latency_ms.values()), 0.0)
+
+
+def fit_times(deployment: Deployment, runs: Runs, profile: Profile) -> tuple[Profile, list[Correction]]:
+    """The profile with its time scales replaced. Over several runs, the ratios' geometric mean is fitted."""
+    before = _simulate(deployment, runs, 1.0, 1.0)
+    if not before["TTFT"] and not before["TPOT"]:
+        raise InputError("The benchmark has no latency that this deployment's simulation yields.")
+    decode = _ratio(before["TPOT"] or before["TTFT"])
+    prefill = decode ** (1 - _TTFT_WEIGHT) * _ratio(before["TTFT"] or before["TPOT"]) ** _TTFT_WEIGHT
+    if not before["TPOT"]:  # one-token outputs say nothing of decoding
+        decode = profile.decode_time_scale
+    for _ in range(_ROUNDS):
+        _check_scales(prefill, decode)
+        after = _simulate(deployment, runs, prefill, decode)
+        fitted = replace(profile, prefill_time_scale=prefill, decode_time_scale=decode)
+        if not after["TPOT"] or abs((error := _ratio(after["TPOT"])) - 1) < _CLOSE_ENOUGH:
+            break
+        prefill, decode = prefill * error, decode * error
+    return fitted, [
+        Correction(name, "ms", estimated, measured, calibrated)
+        for name in before
+        for (estimated, measured), (calibrated, _) in zip(before[name], after[name], strict=True)
+    ]
+
+
+def _ratio(pairs: list[tuple[float, float]]) -> float:
+    return geometric_mean(measured / simulated for simulated, measured in pairs)
+
+
+def _check_scales(prefill: float, decode: float) -> None:
+    for step, scale in (("prefill", prefill), ("decode", decode)):
+        low, high = RANGES[f"{step}_time_scale"]
+        if not low <= scale <= high:
+            raise InputError(
+                f"The benchmark's {step} steps would take {scale:.2g} times the estimate, too far off for a "
+                "profile to explain. Check --model, --gpu, --launch and --replicas."
+            )
+
+
+def _simulate(deployment: Deployment, runs: Runs, prefill_scale: float, decode_scale: float) -> Pairs:
+    scaled = with_time_scales(deployment, prefill_scale, decode_scale)
+    pairs: Pairs = {"TTFT": [], "TPOT": []}
+    for benchmark, traffic in runs:
+        run = simulate(scaled, traffic, timeline=False)
+        if crash := next((failure for failure in run.failures if failure.kind in ("crash", "stall")), None):
+            raise InputError(
+                f"Simulated, the benchmark ends in a {crash.kind} ({crash.cause or crash.pool}), "
+                "so its times cannot be fitted. Check the launch, or give the start-up log too."
+            )
+        for name, simulated, measured in (
+            ("TTFT", run.metrics.ttft_ms, benchmark.ttft_ms),
+            ("TPOT", run.metrics.tpot_ms, benchmark.tpot_ms),
+        ):
+            statistic = next(iter(measured), None)  # the mean where there is one
+            if statistic and (value := getattr(simulated, statistic)):
+                pairs[name].append((value, measured[statistic]))
+    return pairs
+
+
+def with_time_scales(deployment: Deployment, prefill_scale: float, decode_scale: float) -> Deployment:
+    tiers = []
+    for tier in deployment.tiers:
+        platform = tier.server.platform
+        profile = replace(platform.profile, prefill_time_scale=prefill_scale, decode_time_scale=decode_scale)
+        tiers.append(replace(tier, server=replace(tier.server, platform=replace(platform, profile=profile))))
+    return replace(deployment, tiers=tuple(tiers))

@@ -1,0 +1,193 @@
+"""A server's log. Fields come and go between releases, so they are found by name and never by position."""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import lru_cache
+from typing import Final
+
+from kvplan.spec.failure import Failure
+from kvplan.spec.logs.observed import (
+    ARG_NAMES,
+    Arg,
+    Incident,
+    Observed,
+    Startup,
+    amount,
+    count,
+    gib_bytes,
+    known_args,
+)
+from kvplan.spec.logs.signatures import FIGURES, UNKNOWN_CRASH, Signature, find_signature
+from kvplan.spec.logs.usage import LOG_FIELDS
+
+_PREFIX: Final = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?:[.,]\d+)?((?: [A-Z_]+\d+){0,8})\]")
+_COLOUR: Final = re.compile(r"\x1b\[[\d;]*m")
+_BATCH: Final = re.compile(r"(?:Prefill|Decode) batch\b")
+_FIELD: Final = re.compile(r"[,.] +(#?[a-z][a-z -]{0,30}): +([\d.]+)")
+_ARG: Final = re.compile(rf"\b({'|'.join(ARG_NAMES)})\\?['\"]?(?:=|: )\\?['\"]?([\w.]+)")
+_GRAPH_END: Final = re.compile(r"Capture [\w -]{1,50} end\.")
+_FRAME: Final = re.compile(r"[\w.]{0,60}\\?\", line \d+, in \S{1,80}")
+_LONGEST_MESSAGE: Final = 2000  # beyond this a line is a logged request, or the launch settings
+
+
+def read_log(source: str, lines: Iterable[str]) -> Observed:
+    log = _Log()
+    for number, line in enumerate(lines, start=1):
+        log.read(number, _COLOUR.sub("", line) if "\x1b" in line else line)
+    return log.observed(source)
+
+
+def _figure(name: str, line: str) -> str | None:
+    found = re.search(rf"{name}=(\d+(?:\.\d+)?)", line)
+    return found[1] if found else None
+
+
+@lru_cache(maxsize=16)
+def _seconds(stamp: str) -> int | None:
+    try:
+        return int((datetime.fromisoformat(stamp) - datetime.min).total_seconds())
+    except ValueError:
+        return None
+
+
+@dataclass
+class _Start:
+    """One start of the server. Figures are by rank, because the ranks' lines interleave."""
+
+    free_at_start: dict[str, int] = field(default_factory=dict)
+    weights: dict[str, int] = field(default_factory=dict)
+    graphs: dict[str, int] = field(default_factory=dict)
+    ready: list[str] = field(default_factory=list)  # the lines that sum the start up
+
+    def read(self, rank: str, line: str) -> None:
+        # A draft model's lines come second, and are left out.
+        if "Load weight begin" in line and (free := gib_bytes(_figure("avail mem", line))):
+            self.free_at_start.setdefault(rank, free)
+        elif "Load weight end" in line and (used := gib_bytes(_figure("mem usage", line))):
+            self.weights.setdefault(rank, used)
+        elif _GRAPH_END.search(line) and (used := gib_bytes(_figure("mem usage", line))):
+            self.graphs[rank] = self.graphs.get(rank, 0) + used
+        elif re.search(r"max_total_num_tokens=\d+, ", line):
+            self.ready.append(line)
+
+    def startup(self) -> Startup:
+        def least(name: str) -> float | None:
+            figures = (amount(_figure(name, line)) for line in self.ready)
+            return min((figure for figure in figures if figure is not None), default=None)
+
+        return Startup(
+            free_at_start_bytes=min(self.free_at_start.values(), default=None),
+            weights_bytes=max(self.weights.values(), default=None),
+            cuda_graphs_bytes=max(self.graphs.values(), default=None) if self.ready else None,
+            free_when_ready_bytes=gib_bytes(least("available_gpu_mem")),
+            max_total_num_tokens=count(least("max_total_num_tokens")),
+            max_running_requests=count(least("max_running_requests")),
+        )
+
+
+@dataclass
+class _Tally:
+    message: str
+    line: int
+    second: int | None
+    count: int = 0
+    speakers: dict[str, str] = field(default_factory=dict)  # for each scheduler, the rank that is counted
+
+
+class _Log:
+    def __init__(self) -> None:
+        self.start, self.last_full_start = _Start(), _Start()
+        self.args: dict[str, Arg] = {}
+        self.usage: dict[str, dict[int, float]] = defaultdict(dict)
+        self.tallies: dict[Signature, _Tally] = {}
+        self.latest: _Tally | None = None
+        self.frames: deque[str] = deque(maxlen=200)
+        self.second: int | None = None
+        self.rank = ""
+        self.dying = False  # within the traceback of a scheduler's crash
+        self.has_served = False
+
+    def read(self, number: int, line: str) -> None:
+        if prefix := _PREFIX.search(line, 0, 300):
+            self.second, self.rank = _seconds(prefix[1]) or self.second, prefix[2]
+        if "server_args=" in line:
+            self._restart()
+            self.args = known_args(dict(reversed(_ARG.findall(line))))  # nested objects come later
+        elif "Receive: " in line or "Finish: " in line:
+            return  # --log-requests quotes users' text, which may say anything
+        elif _BATCH.search(line, 0, 400):
+            self._read_batch(line[:_LONGEST_MESSAGE])
+        else:
+            self._read_message(number, line[:_LONGEST_MESSAGE])
+
+    def _restart(self) -> None:
+        if self.start.ready:
+            self.last_full_start = self.start
+        self.start = _Start()
+
+    def _read_batch(self, line: str) -> None:
+        for name, text in _FIELD.findall(line):
+            if name in LOG_FIELDS and (value := amount(text.rstrip("."))) is not None:
+                self._sample(LOG_FIELDS[name], value)
+        if "#transfer-req" in line or "#inflight-req" in line:
+            self.args.setdefault("disaggregation_mode", "decode" if "#transfer-req" in line else "prefill")
+
+    def _sample(self, name: str, value: float) -> None:
+        by_second, second = self.usage[name], self.second or 0
+        by_second[second] = max(by_second.get(second, 0), value)
+
+    def _read_message(self, number: int, line: str) -> None:
+        if "Load weight begin" in line and self.start.ready:
+            self._restart()
+        self.start.read(self.rank, line)
+        if "The server is fired up" in line and self.start.ready and not self.has_served:
+            self.has_served = True
+            self.usage.clear()  # the warm-up request is no part of the traffic
+        if "Traceback (most recent call last)" in line:
+            self.frames.clear()
+        self.dying |= "Scheduler hit an exception" in line
+        if frame := ", line " in line and _FRAME.search(line):
+            self.frames.append(frame[0])
+        elif not re.search(r"(?:^|\s\s)(?:raise |assert |f?\")", line):  # a traceback quotes source lines
+            self._read_failure(number, line)
+
+    def _read_failure(self, number: int, line: str) -> None:
+        if found := find_signature(line, "\n".join(self.frames)):
+            self._count(*found, number)
+        elif self.dying and (error := re.search(UNKNOWN_CRASH.pattern, line)):
+            self._count(UNKNOWN_CRASH, error[0], number)
+        if self.latest and number <= self.latest.line + 2:
+            self.latest.message = " ".join([self.latest.message, *FIGURES.findall(line)])
+
+    def _count(self, signature: Signature, words: str, number: int) -> None:
+        self.dying = False
+        tally = self.latest = self.tallies.setdefault(signature, _Tally(words, number, self.second))
+        # Every tensor-parallel rank of a scheduler says the same thing.
+        scheduler = "".join(re.findall(r" DP\d+", self.rank))
+        if tally.speakers.setdefault(scheduler, self.rank) != self.rank:
+            return
+        tally.count += count(words.partition("#retracted_reqs:")[2]) or 1
+        if signature.kind == "retraction":
+            self._sample("retractions", tally.count)
+
+    def observed(self, source: str) -> Observed:
+        # Lines before the first time stamp, or in a log without any, stand at second 0.
+        first = min((second for seconds in self.usage.values() for second in seconds if second), default=0)
+        usage = {
+            name: {max(second - first, 0): value for second, value in sorted(by_second.items())}
+            for name, by_second in self.usage.items()
+        }
+        if any(signature.kind in ("crash", "startup") and signature.pool for signature in self.tallies):
+            self.tallies.pop(UNKNOWN_CRASH, None)  # one rank's death takes the others with it
+        incidents = []
+        for signature, tally in self.tallies.items():
+            time_s = float(max((tally.second or 0) - first, 0) if first else 0)
+            failure = Failure(
+                signature.kind, signature.pool, time_s, tally.count, tally.message, signature.cause
+            )
+            incidents.append(Incident(failure, signature.fix, tally.line))
+        start = self.start if self.start.ready or not self.last_full_start.ready else self.last_full_start
+        return Observed(source, start.startup(), self.args, usage=usage, incidents=tuple(incidents))

@@ -1,0 +1,41 @@
+"""Which server of a deployment an observation is about, and whether it was launched as planned."""
+
+from kvplan.spec.logs.observed import Arg, Observed
+from kvplan.spec.releases import Release, find_release
+from kvplan.spec.server import Deployment, Server
+from kvplan.spec.settings import Settings
+
+_SYNONYMS: dict[Arg, Arg] = {"null": "unified", "bf16": "bfloat16"}
+
+
+def server_seen(deployment: Deployment, observed: Observed) -> Server:
+    """The one with the observed role, or failing that the one with the nearest pool."""
+    role, pool = observed.args.get("disaggregation_mode"), observed.startup.max_total_num_tokens or 0
+    return min(
+        (tier.server for tier in deployment.tiers),
+        key=lambda server: (server.settings.role != role, abs(server.capacity.max_total_num_tokens - pool)),
+    )
+
+
+def launch_differences(
+    settings: Settings, release: Release, observed: Observed
+) -> dict[str, tuple[Arg | None, Arg]]:
+    """The planned and the real value of each setting that the server states and that differs."""
+    planned = {name: getattr(settings, name, None) for name in observed.args}
+    planned["disaggregation_mode"] = settings.role
+    real = {name: _SYNONYMS.get(value, value) for name, value in observed.args.items()}
+    if observed.release:
+        planned["release"], real["release"] = (
+            release.name,
+            find_release(observed.release).name,
+        )
+    if real.get("chunked_prefill_size") == (planned.get("chunked_prefill_size") or 0) * settings.attn_dp_size:
+        del real["chunked_prefill_size"]  # stated before it was divided among the attention-DP ranks
+    return {name: (planned[name], value) for name, value in real.items() if planned[name] != value}
+
+
+def describe_differences(differences: dict[str, tuple[Arg | None, Arg]]) -> str:
+    return "; ".join(
+        f"{name} is {real}, not {'unset' if planned is None else planned}"
+        for name, (planned, real) in differences.items()
+    )
