@@ -10,7 +10,7 @@ from kvplan.spec.launch.variables import SPECULATION_OVERLAP, plain_settings, re
 from kvplan.spec.server import Platform
 from kvplan.spec.settings import Settings
 
-_ATTENTION_DP_CONSERVATIVENESS = 0.3
+ATTENTION_DP_CONSERVATIVENESS = 0.3
 
 
 def resolve(flags: Flags, platform: Platform) -> Settings:
@@ -99,7 +99,7 @@ def _budgets(flags: Flags, platform: Platform, backend: str) -> dict[str, Any]:
 def _scheduling(flags: Flags, platform: Platform, drafts_a_tree: bool) -> dict[str, Any]:
     conservativeness = 1.0 if flags.schedule_conservativeness is None else flags.schedule_conservativeness
     if flags.attn_dp_size > 1:
-        conservativeness *= _ATTENTION_DP_CONSERVATIVENESS
+        conservativeness *= ATTENTION_DP_CONSERVATIVENESS
     unmixed = flags.speculation is not None and platform.release.speculation_ends_mixed_chunks
     reserved = flags.num_reserved_decode_tokens
     return {

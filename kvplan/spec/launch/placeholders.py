@@ -11,7 +11,7 @@ from kvplan._errors import InputError
 PLACEHOLDER = re.compile(r"\$\{([A-Za-z_]\w{0,99}):\?\}", re.ASCII)
 
 _SECRET_NAME = re.compile(
-    r"(.*_)?(TOKEN|KEYS?|APIKEY|PASS|PAT|AUTH|AUTHORIZATION)(_ID|_\d+)?|.*(SECRET|PASSWORD|PASSWD|CREDENTIAL).*"
+    r"(.*_)?((?<!PER_)TOKEN|KEYS?|APIKEY|PASS|PAT|AUTH|AUTHORIZATION)(_ID|_\d+)?|.*(SECRET|PASSWORD|PASSWD|CREDENTIAL).*"
 )
 _SECRET_FLAGS = ("--api-key", "--admin-api-key")
 _SECRET_VALUE = re.compile(

@@ -1,0 +1,174 @@
+"""--launch: a command, or any file that holds one, as operators keep them."""
+
+import json
+import os
+import re
+from dataclasses import replace
+from typing import Any
+
+from kvplan._errors import InputError
+from kvplan._files import file_name, read_text
+from kvplan.spec.flags import Flags
+from kvplan.spec.launch import dumps
+from kvplan.spec.launch.argv import loose_json, parse_argv
+from kvplan.spec.launch.found import Launch, Neighbours
+from kvplan.spec.launch.limits import MAX_LOG_BYTES, MAX_SERVERS, MAX_TEXT_CHARS, MAX_WORDS
+from kvplan.spec.launch.placeholders import (
+    hide_secrets,
+    hide_value,
+    is_secret_name,
+    open_names,
+    require_value,
+)
+from kvplan.spec.launch.servers import join_servers
+from kvplan.spec.launch.shell.script import read_script
+from kvplan.spec.launch.shell.units import as_script
+from kvplan.spec.launch.tokens import group
+from kvplan.spec.launch.variables import is_kept
+from kvplan.spec.releases import Release
+
+__all__ = ["Launch", "launch_flags", "read_launch"]
+
+_YAML_KEY = re.compile(r"""^(- +)?["']?[A-Za-z][\w.-]*["']?:( |$)""", re.MULTILINE)
+_COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
+# What word processors and web pages make of quotes and blanks.
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u00a0\u202f\u2011\u2212", "''\"\"  --", "\u200b\ufeff")
+_LONG_DASH = re.compile(r"(?<!\S)[\u2013\u2014]-?(?=[a-z])")
+_FENCED = re.compile(r"^ {0,3}```[\w-]*[ \t]*\n(.*?)^ {0,3}```", re.MULTILINE | re.DOTALL)
+
+
+def read_launch(text_or_file: str | os.PathLike[str]) -> list[Launch]:
+    """Every distinct server in a command, or in the file that it names. Nothing is executed."""
+    given = os.fspath(text_or_file)
+    if not given.strip():
+        raise InputError('--launch is empty. Give flags such as "--tp-size 8", a command, or a file.')
+    if isinstance(text_or_file, str) and not _names_a_file(given):
+        return _read(re.sub("\r\n?", "\n", given), Neighbours("."))
+    text = read_text(given, MAX_LOG_BYTES)
+    try:
+        return _read(text, Neighbours(os.path.dirname(os.path.expanduser(given))))
+    except InputError as error:
+        raise InputError(f"{file_name(given)}: {error}") from None
+
+
+def launch_flags(launch: Launch, release: Release) -> Flags:
+    flags = parse_argv(launch.argv, launch.env, release)
+    return replace(flags, refused=()) if launch.has_run else flags
+
+
+def _names_a_file(text: str) -> bool:
+    if text == "-" or (len(text) < 4096 and "\0" not in text and os.path.exists(os.path.expanduser(text))):
+        return True
+    looks_like_path = re.fullmatch(r"[\w./~][\w./~ -]{0,4000}", text) and hide_value("", text) == text
+    return bool(looks_like_path) and (
+        " " not in text or (" -" not in text and text.endswith((".sh", "ml", ".log")))
+    )
+
+
+def _read(text: str, files: Neighbours) -> list[Launch]:
+    launches = _find(text, files)
+    if not launches:
+        raise InputError(
+            "No SGLang server was found. --launch takes flags, a `sglang serve` or `python -m "
+            "sglang.launch_server` command, a script or YAML file with one, a log, or server-info JSON."
+        )
+    if len(launches) > MAX_SERVERS or any(len(launch.argv) > MAX_WORDS for launch in launches):
+        raise InputError(f"The limits are {MAX_SERVERS:,} servers, and {MAX_WORDS:,} words in a command.")
+    return join_servers([_tidy(_with_config(launch, files)) for launch in launches])
+
+
+def _find(text: str, files: Neighbours) -> list[Launch]:
+    document = _json(text)
+    if launches := dumps.read_server_info(document):
+        return launches
+    if dumps.LOG_LINE.search(text):
+        return dumps.read_log(_COLOUR.sub("", text))
+    if len(text) > MAX_TEXT_CHARS:
+        raise InputError(
+            f"This has no server_args line, and is over the limit of {MAX_TEXT_CHARS:,} characters for a "
+            "script or a YAML file. Give the launch command alone."
+        )
+    text = _LONG_DASH.sub("--", text.translate(_TYPOGRAPHY))
+    if blocks := _FENCED.findall(text) if text.count("```") < 200 else None:
+        return [launch for block in blocks for launch in _find_in_source(block, files)]
+    return _find_in_source(text.strip("`") if text[:1] == text[-1:] == "`" else text, files)
+
+
+def _json(text: str) -> Any:
+    """The text as JSON, or as a list of its lines; None if it is neither."""
+    text = text.strip()
+    if not text.startswith(("{", "[")):
+        return None
+    for candidate in (text, "[" + ",".join(filter(str.strip, text.rsplit("\n", 64)[-64:])) + "]"):
+        try:
+            return json.loads(candidate)
+        except (ValueError, RecursionError):
+            continue
+    return loose_json(text)
+
+
+def _find_in_source(text: str, files: Neighbours) -> list[Launch]:
+    lines = (line for line in map(str.strip, text.split("\n")) if line and not line.startswith("#"))
+    first = next(lines, "")
+    if text.startswith("#!") or not (
+        first == "---" or first.startswith(('{"', "{\n", "{{")) or first in "{[" or _YAML_KEY.match(first)
+    ):
+        return read_script(as_script(text), files)
+    from kvplan.spec.launch.documents import NotYamlError, load_documents
+    from kvplan.spec.launch.manifests import read_manifests
+
+    try:
+        return read_manifests(load_documents(text), files)
+    except NotYamlError:
+        if len(_YAML_KEY.findall(text)) == 1 and (launches := read_script(text, files)):
+            return launches  # a command under a heading, such as "Launch command:"
+        raise
+
+
+def _with_config(launch: Launch, files: Neighbours) -> Launch:
+    """The flags of a --config file go first, so that those of the command win."""
+    flags = list(group(launch.argv))
+    paths = [values[0] for name, values in flags if name == "--config" and values]
+    if not paths:
+        return launch
+    from kvplan.spec.launch.manifests import read_config
+
+    require_value("--config", os.path.basename(paths[-1]))
+    own = [word for name, values in flags if name != "--config" for word in (name, *values) if word]
+    return replace(launch, argv=(*read_config(hide_value("--config", paths[-1]), files), *own))
+
+
+def _tidy(launch: Launch) -> Launch:
+    """Hides secrets, mends quotes, and says what was done."""
+    env = {name: hide_value(name, value) for name, value in launch.env.items() if is_kept(name)}
+    env = {name: value for name, value in env.items() if not is_secret_name(name)}
+    argv, notes = hide_secrets(launch.argv), list(launch.warnings)
+    unknown = [name for name in open_names([*launch.argv, *env.values()]) if not is_secret_name(name)]
+    notes += [_no_value(name) for name in unknown]
+    notes += [
+        f"A secret was left out. Set ${name} before running a printed command."
+        for name in open_names(argv)
+        if name not in unknown
+    ]
+    for at, word in enumerate(argv):
+        flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+        if value.startswith("{") and (mended := _mend_json(value)):
+            argv[at] = flag + equals + mended
+            name = flag or argv[at - 1][:80]
+            notes.append(f"SGLang rejects the quotes in {name}: it must be strict JSON. Read as {mended}.")
+    return replace(launch, argv=tuple(argv), env=env, warnings=tuple(dict.fromkeys(notes)))
+
+
+def _no_value(name: str) -> str:
+    if name.startswith("OUTPUT_OF_"):
+        return f"The command `{name.removeprefix('OUTPUT_OF_').lower()}` was not run; ${name} stands for it."
+    return f"${name} has no value here."
+
+
+def _mend_json(text: str) -> str | None:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        value = loose_json(text)
+        return None if value is None else json.dumps(value)
+    return None

@@ -1,0 +1,1 @@
+"""Enough of a shell to see which servers a script would start. Nothing is ever executed."""

@@ -1,0 +1,264 @@
+"""Following a script's variables, branches, loops and functions to the servers that it would start."""
+
+import os
+import re
+from dataclasses import dataclass, field, replace
+
+from kvplan._errors import InputError
+from kvplan.spec.launch.found import Launch, Neighbours, image_release, image_warnings
+from kvplan.spec.launch.limits import MAX_SERVERS
+from kvplan.spec.launch.placeholders import PLACEHOLDER, open_names
+from kvplan.spec.launch.shell import syntax
+from kvplan.spec.launch.shell.conditions import holds, matches
+from kvplan.spec.launch.shell.expansion import Scope
+from kvplan.spec.launch.shell.wrappers import ASSIGNMENT, MENTIONS_SERVER, Wrapper, read_env_file, unwrap
+
+_DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
+# These only talk about a server.
+_BYSTANDERS = (
+    "echo",
+    "printf",
+    "pkill",
+    "pgrep",
+    "grep",
+    "kill",
+    "killall",
+    "ps",
+    "sed",
+    "awk",
+    "alias",
+    "trap",
+)
+
+
+@dataclass(slots=True)
+class Shell:
+    files: Neighbours
+    scope: Scope = field(default_factory=Scope)
+    exported: dict[str, None] = field(default_factory=dict)
+    image: str | None = None
+    gpus: int | None = None
+    every_branch: bool = False  # for scripts that start nothing unless they are given arguments
+    functions: dict[str, syntax.Block] = field(default_factory=dict)
+    launches: list[Launch] = field(default_factory=list)
+    warnings: dict[str, None] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)  # about the conditions that lead to where we are
+    exports_all: bool = False
+
+    def export(self, env: dict[str, str]) -> None:
+        for name, value in env.items():
+            self.scope.assign(name, value)
+            self.exported[name] = None
+
+    def read(self, text: str) -> None:
+        self.scope.budget.spend(len(text))
+        self._block(syntax.parse(text))
+
+    def _block(self, block: syntax.Block) -> bool | None:
+        outcome: bool | None = True
+        with self.scope.budget:
+            for operator, node in block:
+                skipped = outcome is False if operator == "&&" else operator == "||" and outcome is not False
+                if not skipped or self.every_branch:
+                    doubts = len(self.doubts)
+                    outcome = (
+                        self._node(node) if operator == ";" else self._guarded([(";", node)], doubts - 1)
+                    )
+        return outcome
+
+    def _node(self, node: syntax.Node) -> bool | None:
+        match node:
+            case syntax.Command():
+                return self._command(node)
+            case syntax.If():
+                self._if(node)
+            case syntax.Case():
+                self._case(node)
+            case syntax.Loop():
+                self._loop(node)
+            case syntax.Function():
+                self.functions[node.name] = node.body
+            case syntax.Group():
+                return self._block(node.body)
+        return True
+
+    def _guarded(self, block: syntax.Block, first_doubt: int) -> bool | None:
+        """Follows a branch, and says what was assumed on the way if the branch changes anything."""
+        doubts = self.doubts[max(first_doubt, 0) :]
+        before = (dict(self.scope.values), len(self.launches)) if doubts else None
+        self.scope.budget.spend(len(self.scope.values) if doubts else 0)
+        outcome = self._block(block)
+        if before and before != (self.scope.values, len(self.launches)):
+            self.warnings |= dict.fromkeys(doubts)
+        return outcome
+
+    def _if(self, node: syntax.If) -> None:
+        first_doubt = len(self.doubts)
+        for condition, body in node.branches:
+            outcome = self._block(condition)
+            if outcome is None:
+                self.doubts.append(f"Line {node.line}: only running the script settles this; taken as true.")
+            if outcome is not False or self.every_branch:
+                self._guarded(body, first_doubt)
+                if not self.every_branch:
+                    break
+        else:
+            self.warnings |= dict.fromkeys(self.doubts[first_doubt:])
+        del self.doubts[first_doubt:]
+
+    def _case(self, node: syntax.Case) -> None:
+        first_doubt = len(self.doubts)
+        (subject,) = self._as_if_unset([node.subject])
+        for patterns, body in node.branches:
+            if self.every_branch or any(matches(subject, self.scope.text(pattern)) for pattern in patterns):
+                self._guarded(body, first_doubt)
+                if not self.every_branch:
+                    break
+        del self.doubts[first_doubt:]
+
+    def _as_if_unset(self, words: list[str]) -> list[str]:
+        texts = [self.scope.text(word) for word in words]
+        self.doubts += [f"${name} has no value, so a test on it sees it empty." for name in open_names(texts)]
+        return [PLACEHOLDER.sub("", text) for text in texts]
+
+    def _loop(self, node: syntax.Loop) -> None:
+        if node.header[1:2] != ["in"]:
+            launches = len(self.launches)
+            self._block(node.body)
+            if node.header and len(self.launches) > launches:
+                self.warnings[f"Line {node.line}: this loop was read once; --replicas gives the count."] = (
+                    None
+                )
+            return
+        for value in [value for word in node.header[2:] for value in self.scope.fields(word)]:
+            self.scope.assign(node.header[0], value)
+            self._block(node.body)
+
+    def _command(self, command: syntax.Command) -> bool | None:
+        words = command.words
+        self.doubts[:] = self.doubts[-16:]
+        if words[:1] in (["["], ["[["], ["test"]):
+            return holds([word for word in self._as_if_unset(words[1:]) if word not in ("]", "]]")])
+        if words[:1] == ["(("]:
+            value = self.scope.arithmetic(" ".join(words[1:])) if len(words) > 3 else ""
+            return value != "0" if value.isdigit() else None
+        start = next((at for at, word in enumerate(words) if not ASSIGNMENT.match(word)), len(words))
+        if start == len(words) or words[start] in _DECLARATIONS:
+            self._declare(command, words[start:][:1] == ["export"] or "-x" in words or self.exports_all)
+            return True
+        fields = [value for word in words[start:] for value in self.scope.fields(word)]
+        env = {
+            name: self.scope.text(value) for name, _, value in (word.partition("=") for word in words[:start])
+        }
+        launches = len(self.launches)
+        self._document(command, fields)
+        outcome = self.run(fields, env)
+        if command.mended_line and len(self.launches) > launches and not words[0].startswith("-"):
+            line = command.mended_line
+            self.warnings[f"Line {line} was read as part of the command above, though no \\ joins them."] = (
+                None
+            )
+        return outcome
+
+    def _declare(self, command: syntax.Command, exports: bool) -> None:
+        for at, word in enumerate(command.words):
+            name, equals, value = (word if ASSIGNMENT.match(word) else self.scope.text(word)).partition("=")
+            kept = self.scope.values.get(name[:-1], []) if name.endswith("+") else []
+            name = name.removesuffix("+")
+            if at in command.arrays:
+                self.scope.values[name] = kept + [v for w in command.arrays[at] for v in self.scope.fields(w)]
+                self.scope.budget.spend(len(kept))
+            elif equals:
+                self.scope.assign(name, "".join(kept[:1]) + self.scope.text(value))
+                self.scope.budget.spend(sum(map(len, kept[:1])))
+            if exports:
+                self.exported[name] = None
+
+    def _document(self, command: syntax.Command, fields: list[str]) -> None:
+        document = command.document
+        if document is None or not fields:
+            return
+        text = document.text if document.literal else self.scope.text(document.text, True)
+        target = fields[-1] if fields[0] == "tee" else command.output and self.scope.text(command.output)
+        if target and fields[0] in ("cat", "tee"):
+            self.files.inline[os.path.basename(target)] = text
+        elif fields[0] != "cat" and MENTIONS_SERVER.search(text):
+            self._within(unwrap(fields, self.files), {}).read(text)
+
+    def run(self, words: list[str], env: dict[str, str]) -> bool | None:
+        """Looks for a server in one expanded command."""
+        words = words[1:] if words[:1] == ["$"] else words  # a pasted prompt
+        if not words or words[0] in _BYSTANDERS or self._builtin(words):
+            return True
+        if words[0] in self.functions:
+            self.export(env)
+            outer, self.scope.arguments = self.scope.arguments, words[1:]
+            outcome = self._block(self.functions[words[0]])
+            self.scope.arguments = outer
+            return outcome
+        wrapper = unwrap(words, self.files)
+        if wrapper.argv is not None:
+            self._within(wrapper, env)._start(wrapper.argv)
+        elif wrapper.script is not None:
+            inner = self._within(wrapper, env)
+            inner.scope.arguments = wrapper.arguments
+            inner.read(wrapper.script)
+        return {"true": True, ":": True, "false": False}.get(words[0])
+
+    def _builtin(self, words: list[str]) -> bool:
+        name, arguments = words[0], words[1:]
+        if name in ("source", ".") and arguments:
+            self.read(self.files.read(arguments[0]) or "")
+        elif name == "eval":
+            self.read(" ".join(arguments))
+        elif name == "unset":
+            self.scope.values = {key: v for key, v in self.scope.values.items() if key not in arguments}
+        elif name == "shift":
+            self.scope.arguments = self.scope.arguments[int("".join(arguments[:1]) == "2") + 1 :]
+        elif name == "set" and arguments[:1] == ["--"]:
+            self.scope.arguments = arguments[1:]
+        elif name == "set" and any(re.fullmatch(r"[-+][a-z]*a[a-z]*", word[:20]) for word in arguments[:1]):
+            self.exports_all = arguments[0][0] == "-"
+        else:
+            return False
+        return True
+
+    def _within(self, wrapper: Wrapper, env: dict[str, str]) -> "Shell":
+        """The shell that a wrapped command sees. A container inherits only what it is handed."""
+        self.scope.budget.spend(len(self.scope.values))
+        scope = replace(self.scope, values=dict(self.scope.values))
+        inner = replace(self, scope=scope, exported=dict(self.exported), gpus=wrapper.gpus or self.gpus)
+        inner.export(env)
+        inner.image = wrapper.image or self.image
+        if wrapper.in_container:
+            inner.exported = dict.fromkeys(wrapper.passed_on)
+        for text in wrapper.env_files:
+            inner.export(read_env_file(text))
+        inner.export(wrapper.env)
+        return inner
+
+    def _start(self, argv: list[str]) -> None:
+        if len(self.launches) >= MAX_SERVERS:
+            raise InputError(f"The script starts more servers than the limit of {MAX_SERVERS:,}.")
+        self.scope.budget.spend(len(self.exported))
+        env = {
+            name: "".join(self.scope.values[name][:1]) for name in self.exported if name in self.scope.values
+        }
+        release = image_release(self.image) if self.image else None
+        self.launches.append(Launch(tuple(argv), env, release, None, self.gpus, image_warnings(self.image)))
+
+    def found(self) -> list[Launch]:
+        return [replace(launch, warnings=(*launch.warnings, *self.warnings)) for launch in self.launches]
+
+
+def read_script(text: str, files: Neighbours) -> list[Launch]:
+    shell = Shell(files)
+    shell.read(text)
+    if not shell.launches and MENTIONS_SERVER.search(text):
+        shell = Shell(files, every_branch=True)
+        shell.read(text)
+        for name, body in list(shell.functions.items()) if not shell.launches else []:
+            shell.functions[name] = []
+            shell._block(body)
+        shell.warnings = {"As written, the script reaches no server, so all its branches were read.": None}
+    return shell.found()
