@@ -31,6 +31,7 @@ class Scheduler:
     ) -> None:
         self.results_lag = settings.overlap_schedule  # `complete` processes the result of the batch before
         self.keeps_peaks = False
+        self.peer_is_busy = False  # attention DP: a pass without work runs an empty batch, and is not idle
         self.settings = settings
         self.capacity = capacity
         self.release = release
@@ -121,7 +122,7 @@ class Scheduler:
             self._due = running.clock_after(-1)
         if self.keeps_peaks:
             self._peak = self.gauges()
-        ran, had_run = self._batch.mode != "I", self._ran_last_pass
+        ran, had_run = self._batch.mode != "I" or self.peer_is_busy, self._ran_last_pass
         self._ran_last_pass = ran
         if self._lag:
             prefilled, clock = self._in_flight, self._due
@@ -273,9 +274,11 @@ class Scheduler:
         self.ratio.restart(ratio)
         if aborted is not None:
             aborted.error, aborted.error_pool = crashes.ALL_RETRACTED + " Aborting the last request.", pool
+            aborted.lost_to_retraction = True
             self._report(aborted, "abort", True)
         for req in victims:
             if self.settings.role == "decode" and self.settings.decode_retraction_backup == "none":
+                req.lost_to_retraction = True
                 self._drop(req, "Retracted under decode memory pressure without a KV backup. Retry later.", pool)
             else:
                 self.listener.on_retract(req, pool)

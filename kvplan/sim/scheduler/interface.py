@@ -71,7 +71,7 @@ class EngineCrash(Exception):  # noqa: N818
 
 class Listener:
     """Hears what happens to requests. Override what you need; send no messages from inside a call,
-    except `landed` from `on_preallocate`, for a transfer that takes no time.
+    except `landed`, for a transfer that takes no time.
 
     With `Scheduler.results_lag`, first tokens and finishes heard in `complete` come from the batch before
     the one completed: they happened when the last step of the leap began.

@@ -15,7 +15,7 @@ class Req:
 
     __slots__ = (  # noqa: RUF023
         "index", "request", "prompt_tokens", "generated", "cached_tokens", "transfer_tokens",
-        "finish_reason", "clipped", "error", "error_pool",
+        "finish_reason", "clipped", "error", "error_pool", "lost_to_retraction",
         "max_new_tokens", "ignore_eos", "match_limit", "last_token", "tokens", "streams", "started",
         "node", "has_row", "prefix_tokens", "extend_end", "stored", "allocated", "branch",
         "device_tokens", "has_buffer",
@@ -33,6 +33,7 @@ class Req:
         self.clipped = False  # it ended by length, at a limit below the one that the client sent
         self.error = ""  # of an abort: what the client is told
         self.error_pool: Pool | None = None  # and the pool that caused it, if one did
+        self.lost_to_retraction = False  # it was aborted, instead of being retracted
 
         self.max_new_tokens = request.max_new_tokens  # as the server cut it
         self.ignore_eos = request.ignore_eos

@@ -1,0 +1,160 @@
+"""A recording's clients and links: what reaches the scheduler at each step, and what becomes of it."""
+
+from collections import defaultdict
+from heapq import heappop, heappush
+from typing import Final
+
+from kvplan.sim.scheduler.interface import Listener
+from kvplan.sim.scheduler.req import NO_LIMIT, Req
+from kvplan.spec.failure import Pool
+from kvplan.validate.recording import Inputs, Json, RecordedRequest
+from kvplan.validate.stand_in import scheduler_for
+from kvplan.workload.traffic import Request
+
+# Within a step, messages go in this order.
+_CLOSE: Final = 0
+_SEND: Final = 1
+_BOOTSTRAP: Final = 2
+_LAND: Final = 3
+
+
+class Clients(Listener):
+    def __init__(self, inputs: Inputs) -> None:
+        self.scheduler = scheduler_for(inputs, self)
+        self.step = 0
+        self.last_event = 0  # the latest step at which a message arrives or a delay ends
+        self.unsent = 0  # requests and closes whose step is set
+        self.retractions: list[list[int]] = []
+        self._requests = inputs.requests
+        self._empty_batch_steps = inputs.empty_batch_steps
+        self._messages: list[tuple[int, int, int]] = []  # a heap of (step, kind, request or session)
+        self._groups: dict[int | str, int] = defaultdict(lambda: len(self._groups))
+        self._next_turn: dict[int, int] = {}
+        self._reqs: dict[int, Req] = {}
+        self._sent: dict[int, int] = {}
+        self._first_prefill: dict[int, int] = {}
+        self._preallocated: dict[int, int] = {}
+        self._finished: dict[int, int] = {}
+        self._ended_now: list[int] = []
+        self._oom_aborts: list[list[int]] = []
+        self._closed: list[list[int]] = []
+        latest: dict[int | None, int] = {}
+        for index, request in enumerate(inputs.requests):
+            if request.session is not None and request.session in latest:
+                self._next_turn[latest[request.session]] = index
+            else:
+                self._post(request.arrival_step, _SEND, index)
+            latest[request.session] = index
+
+    def deliver(self) -> None:
+        scheduler = self.scheduler
+        scheduler.peer_is_busy = self.step in self._empty_batch_steps
+        while self.next_message_step() <= self.step:
+            _, kind, number = heappop(self._messages)
+            if kind == _LAND:
+                scheduler.landed(number)
+            elif kind == _BOOTSTRAP:
+                scheduler.bootstrapped(number)
+            else:
+                self.unsent -= 1
+                self.last_event = max(self.last_event, self.step)
+                self._send(kind, number)
+
+    def next_message_step(self) -> int:
+        return self._messages[0][0] if self._messages else NO_LIMIT
+
+    def has_unreported_finish(self) -> bool:
+        return len(self._ended_now) > 0
+
+    def end_step(self) -> None:
+        """A finish counts once its step is over, so not in the step of a crash."""
+        for index in self._ended_now:
+            self._finished[index] = self.step
+            request = self._requests[index]
+            if index in self._next_turn:
+                turn = self._requests[self._next_turn[index]]
+                self._post(max(turn.arrival_step, self.step + 1 + turn.think_steps), _SEND, self._next_turn[index])
+            if request.session is not None and request.close_after_steps is not None:
+                self._post(self.step + 1 + request.close_after_steps, _CLOSE, request.session)
+        self._ended_now.clear()
+
+    def by_request(self) -> Json:
+        """The part of `outcome` that follows its totals."""
+        indices, settings = range(len(self._requests)), self.scheduler.settings
+        self.scheduler.running.in_order()  # brings their counts up to date
+        reqs = [self._reqs.get(index) or self.scheduler.reqs.get(index) for index in indices]
+        outcome: Json = {
+            "first_prefill_step": [self._first_prefill.get(index) for index in indices],
+            "finish_step": [self._finished.get(index) for index in indices],
+            "finish_reason": [req and req.finish_reason for req in reqs],
+            "output_tokens": [req.generated if req else 0 for req in reqs],
+            "retractions": self.retractions,
+        }
+        if self._oom_aborts:
+            outcome["oom_aborts"] = self._oom_aborts
+        if settings.role == "decode":
+            outcome["prealloc_step"] = [self._preallocated.get(index) for index in indices]
+        if settings.streaming_sessions:
+            outcome["sent_step"] = [self._sent.get(index) for index in indices]
+            outcome["closed_sessions"] = self._closed
+        return outcome
+
+    def on_prefill(self, req: Req) -> None:
+        self._first_prefill.setdefault(req.index, self.step)
+
+    def on_first_token(self, req: Req) -> None:
+        if self.scheduler.settings.role == "prefill":
+            self._start_transfer(req, 0)
+
+    def on_finish(self, req: Req) -> None:
+        self._reqs[req.index] = req
+        self._ended_now.append(req.index)
+        if req.lost_to_retraction:
+            self._oom_aborts.append([self.step, req.index])
+
+    def on_retract(self, req: Req, pool: Pool) -> None:
+        self.retractions.append([self.step, req.index])
+
+    def on_preallocate(self, req: Req) -> None:
+        self._preallocated.setdefault(req.index, self.step)
+        self._start_transfer(req, 0)
+
+    def on_stage(self, req: Req) -> None:
+        self._start_transfer(req, 1)  # it is first polled in the next step
+
+    def _start_transfer(self, req: Req, later: int) -> None:
+        done = self.step + self._requests[req.index].transfer_steps
+        self.last_event = max(self.last_event, done)
+        if done + later == self.step:
+            self.scheduler.landed(req.index)
+        else:
+            self._post(done + later, _LAND, req.index)
+
+    def _post(self, step: int, kind: int, number: int) -> None:
+        self.unsent += kind <= _SEND
+        heappush(self._messages, (step, kind, number))
+
+    def _send(self, kind: int, number: int) -> None:
+        if kind == _CLOSE:
+            self._closed.append([self.step, number])
+            self.scheduler.close_session(number)
+            return
+        recorded = self._requests[number]
+        self._sent[number] = self.step
+        self.scheduler.submit(number, self._request(recorded))
+        if self.scheduler.settings.role == "prefill" and number in self.scheduler.reqs:
+            self.last_event = max(self.last_event, self.step + recorded.bootstrap_steps)
+            self._post(self.step + recorded.bootstrap_steps, _BOOTSTRAP, number)
+
+    def _request(self, recorded: RecordedRequest) -> Request:
+        group, start = recorded.prefix_group, recorded.logprob_start_len
+        return Request(
+            arrival_ns=0,
+            input_tokens=recorded.input_len,
+            output_tokens=recorded.output_len or NO_LIMIT,  # there is no token number 0, so EOS never comes
+            max_new_tokens=recorded.max_new_tokens,
+            ignore_eos=recorded.ignore_eos,
+            prefix=() if group is None else ((self._groups[group], recorded.prefix_len),),
+            session=recorded.session,
+            logprob_start_len=start if start is not None and start >= 0 else None,
+        )

@@ -1,0 +1,91 @@
+"""The scheduler that a recording's settings describe, on the recorder's stand-in model."""
+
+from dataclasses import replace
+
+from kvplan._errors import InputError
+from kvplan._units import GIB
+from kvplan.sim.scheduler.base import Scheduler
+from kvplan.sim.scheduler.build import make_scheduler
+from kvplan.sim.scheduler.interface import Listener
+from kvplan.spec.capacity import capacity_for
+from kvplan.spec.failure import WontStartError
+from kvplan.spec.flags import Flags, HiSparse, Speculation
+from kvplan.spec.gpu import find_gpu
+from kvplan.spec.launch.variables import EXTRA_ROWS, read_variable
+from kvplan.spec.models import find_model
+from kvplan.spec.releases import NEWEST_RELEASE, find_release
+from kvplan.spec.resolve import resolve
+from kvplan.spec.server import Platform
+from kvplan.validate.recording import Inputs, RecordedSettings, hisparse_of
+
+
+def scheduler_for(inputs: Inputs, listener: Listener) -> Scheduler:
+    """Its defaults and limits come from the same code as a plan's."""
+    release, flags = find_release(inputs.release or NEWEST_RELEASE), _flags(inputs)
+    if flags.hisparse is None:
+        model = find_model("meta-llama/Llama-3.1-8B-Instruct")
+    else:
+        model = replace(find_model("deepseek-ai/DeepSeek-V3.2"), index_topk=flags.hisparse.top_k)
+    model = replace(model, context_length=inputs.settings.context_length, mtp_layers=1)
+    try:
+        settings = resolve(flags, Platform(model, find_gpu("H200"), release, 2048 * GIB))
+    except WontStartError as error:
+        raise InputError(f"SGLang {release.name} would not start with the run's settings: {error}") from None
+    capacity = capacity_for(settings, release, inputs.settings.max_total_tokens)
+    if capacity.max_running_requests < 1 or capacity.max_total_num_tokens < 1:
+        raise InputError("The run's max_total_tokens leaves no room for a request. Raise it to a page or more.")
+    return make_scheduler(
+        settings, capacity, release, listener, faults=inputs.faults, accept_length=inputs.accept_length
+    )
+
+
+def _flags(inputs: Inputs) -> Flags:
+    given = inputs.settings
+    env = {name: str(value) for name, value in inputs.env.items()}
+    extra_slots = given.disaggregation_decode_extra_slots
+    if extra_slots is None and EXTRA_ROWS in env:
+        extra_slots = read_variable(EXTRA_ROWS, env[EXTRA_ROWS])
+    role = given.disaggregation_mode
+    return Flags(
+        role="unified" if role is None or role == "null" else role,
+        tp_size=max(given.tp_size, given.attn_dp_size),
+        attn_dp_size=given.attn_dp_size,
+        mem_fraction_static=0.9,
+        max_total_tokens=given.max_total_tokens,
+        max_running_requests=given.max_running_requests,
+        context_length=given.context_length,
+        page_size=given.page_size,
+        chunked_prefill_size=given.chunked_prefill_size,
+        max_prefill_tokens=given.max_prefill_tokens,
+        prefill_max_requests=given.prefill_max_requests,
+        max_queued_requests=given.max_queued_requests,
+        schedule_conservativeness=given.schedule_conservativeness,
+        disable_radix_cache=given.disable_radix_cache,
+        disable_overlap_schedule=given.disable_overlap_schedule,
+        enable_mixed_chunk=given.enable_mixed_chunk,
+        enable_streaming_session=given.enable_streaming_session,
+        num_reserved_decode_tokens=given.num_reserved_decode_tokens,
+        decode_extra_slots=extra_slots,
+        decode_retraction_backup=given.disaggregation_decode_retraction_backup,
+        hisparse=_hisparse(given),
+        speculation=_speculation(given),
+        env=tuple(env.items()),
+    )
+
+
+def _hisparse(given: RecordedSettings) -> HiSparse | None:
+    config = hisparse_of(given)
+    if config is None:
+        return None
+    return HiSparse(config.host_to_device_ratio, config.device_buffer_size or 2 * config.top_k, config.top_k)
+
+
+def _speculation(given: RecordedSettings) -> Speculation | None:
+    if given.speculative_algorithm is None:
+        return None
+    return Speculation(
+        given.speculative_algorithm,
+        given.speculative_num_steps,
+        given.speculative_eagle_topk,
+        given.speculative_num_draft_tokens,
+    )
