@@ -98,15 +98,20 @@ def prefill_scratch_bytes(
     return sum(_prefill_parts(_costs(server), batch, bounded_indexer))
 
 
-def decode_scratch(server: Server, requests: int, longest_tokens: int) -> dict[str, int]:
-    """The peak of one decode step, by part. A batch that replays a graph allocates only to sample."""
+def decode_scratch(
+    server: Server, requests: int, longest_tokens: int, *, gathered_tokens: int = 0
+) -> dict[str, int]:
+    """The peak of one decode step, by part. A batch that replays a graph allocates only to sample.
+
+    While another attention-DP rank prefills, none replays a graph: `gathered_tokens` are then all ranks'.
+    """
     model, settings, tensors = server.platform.model, server.settings, _costs(server).tensors
     rows = requests * rows_per_request(settings)
-    if requests <= graph_requests(settings, server.capacity.table_rows):
+    if not gathered_tokens and requests <= graph_requests(settings, server.capacity.table_rows):
         peak, logits, table = rows * tensors.probabilities, 0, 0
     else:
         attention, logits, mlp, head = decode_step_bytes(model, settings, tensors, requests, longest_tokens)
-        peak = max(attention + logits, mlp, head)
+        peak = max(attention + logits, mlp, head, rows * tensors.resident + gathered_tokens * tensors.mlp)
         table = 4 * rows * longest_tokens
     return _by_part((peak + table - logits, logits, 0, peak // _SLACK_DIVISOR))
 
@@ -128,6 +133,10 @@ def worst_scratch(
         running, longest = _most_running(server), _longest(server, longest_tokens)
         in_graph = min(running, graph_requests(server.settings, server.capacity.table_rows))
         steps += [decode_scratch(server, requests, longest) for requests in (running, in_graph)]
+        if server.settings.attn_dp_size > 1:
+            steps += [
+                decode_scratch(server, running, longest, gathered_tokens=b.gathered_tokens) for b in batches
+            ]
     return max(steps, key=lambda parts: sum(parts.values()))
 
 

@@ -181,6 +181,12 @@ def test_attention_dp_pools_the_ranks_tokens():
     assert prefill_scratch_bytes(server, [(1024, 1024)]) > 4 * alone
 
 
+def test_a_rank_that_prefills_takes_the_others_out_of_their_graphs():
+    server = started(attn_dp_size=8, max_running_requests=4096, mem_fraction_static=0.8)
+    eager = total(decode_scratch(server, 512, 2000, gathered_tokens=7 * 512 + 1024))
+    assert 5 * total(decode_scratch(server, 512, 2000)) < eager <= total(worst_scratch(server, 2000))
+
+
 def test_prompt_logprobs_are_chunked_from_0_5_16():
     def worst(release):
         return total(worst_scratch(started("Qwen3-32B", release=release, max_running_requests=8), 8192, True))
