@@ -5,6 +5,7 @@ from kvplan.spec import overheads, pools, refusals
 from kvplan.spec.activations import Activations, activations_of, most_prefill_tokens
 from kvplan.spec.capacity import Capacity, capacity_for
 from kvplan.spec.flags import Flags
+from kvplan.spec.profile_scope import with_profile_in_force
 from kvplan.spec.resolve import resolve
 from kvplan.spec.server import Memory, Platform, Server
 from kvplan.spec.settings import Settings
@@ -31,6 +32,7 @@ def start_server(flags: Flags, platform: Platform) -> Server:
 
 def size_server(flags: Flags, settings: Settings, platform: Platform) -> Server:
     """The second half of `start_server`, for settings that are already resolved."""
+    platform = with_profile_in_force(settings, platform)
     model, release = platform.model, platform.release
     loaded = loaded_bytes(settings, platform)
     cell = pools.cell_of(model, settings, release)
@@ -114,7 +116,8 @@ def _overhead_bytes(
     graphs = overheads.decode_graph_bytes(model, settings, platform.release, tensors, requests)
     graphs += overheads.prefill_graph_bytes(model, settings, platform.release, tensors)
     return {
-        "workspaces": overheads.workspace_bytes(model, platform.gpu, settings),
+        "workspaces": overheads.workspace_bytes(model, platform.gpu, settings)
+        + platform.profile.extra_workspace_bytes,
         "cuda_graphs": int(graphs * platform.profile.cuda_graphs_scale),
     }
 
