@@ -73,7 +73,9 @@ class Clients(Listener):
             request = self._requests[index]
             if index in self._next_turn:
                 turn = self._requests[self._next_turn[index]]
-                self._post(max(turn.arrival_step, self.step + 1 + turn.think_steps), _SEND, self._next_turn[index])
+                self._post(
+                    max(turn.arrival_step, self.step + 1 + turn.think_steps), _SEND, self._next_turn[index]
+                )
             if request.session is not None and request.close_after_steps is not None:
                 self._post(self.step + 1 + request.close_after_steps, _CLOSE, request.session)
         self._ended_now.clear()
@@ -86,8 +88,8 @@ class Clients(Listener):
         outcome: Json = {
             "first_prefill_step": [self._first_prefill.get(index) for index in indices],
             "finish_step": [self._finished.get(index) for index in indices],
-            "finish_reason": [req and req.finish_reason for req in reqs],
-            "output_tokens": [req.generated if req else 0 for req in reqs],
+            "finish_reason": [self._finish_reason(req) for req in reqs],
+            "output_tokens": [req.generated + req.surplus if req else 0 for req in reqs],
             "retractions": self.retractions,
         }
         if self._oom_aborts:
@@ -121,6 +123,13 @@ class Clients(Listener):
 
     def on_stage(self, req: Req) -> None:
         self._start_transfer(req, 1)  # it is first polled in the next step
+
+    def _finish_reason(self, req: Req | None) -> str | None:
+        if req is None:
+            return None
+        was_sent_on = self.scheduler.settings.role == "prefill" and req.generated > 0
+        # Such a server passes even a refused prompt on. It is the decode server that aborts it.
+        return "length" if was_sent_on and req.finish_reason else req.finish_reason
 
     def _start_transfer(self, req: Req, later: int) -> None:
         done = self.step + self._requests[req.index].transfer_steps

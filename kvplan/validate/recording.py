@@ -94,11 +94,15 @@ def read_recording(path: AnyPath) -> Json:
     try:
         run = json.loads(read_text(path, _MAX_BYTES))
     except json.JSONDecodeError as error:
-        raise InputError(f"{name} is not JSON: {error.msg} at line {error.lineno}, column {error.colno}.") from None
+        raise InputError(
+            f"{name} is not JSON: {error.msg} at line {error.lineno}, column {error.colno}."
+        ) from None
     except InputError:
         raise
     except (RecursionError, ValueError):
-        raise InputError(f"{name} is not a recording: it is nested too deeply, or a number is too long.") from None
+        raise InputError(
+            f"{name} is not a recording: it is nested too deeply, or a number is too long."
+        ) from None
     inputs_of(run, name)
     _convert(run, _Results, name)
     checked: Json = run

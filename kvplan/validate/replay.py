@@ -72,7 +72,9 @@ def _item(values: Any, place: int) -> Any:
 
 def _field_difference(path: str, expected: Any, actual: Any) -> Difference | None:
     if isinstance(expected, dict) and isinstance(actual, dict):
-        fields = (_field_difference(f"{path}.{key}", value, actual.get(key)) for key, value in expected.items())
+        fields = (
+            _field_difference(f"{path}.{key}", value, actual.get(key)) for key, value in expected.items()
+        )
         return next(filter(None, fields), None)
     if expected == actual:
         return None
@@ -106,9 +108,13 @@ class _Replay:
     def _extra_columns(self) -> list[str]:
         settings, columns = self.scheduler.settings, []
         if settings.role != "unified":
-            columns += ["prealloc_queue", "transfer_queue"] + ["retracted_queue"] * (settings.role == "decode")
+            columns += ["prealloc_queue", "transfer_queue"] + ["retracted_queue"] * (
+                settings.role == "decode"
+            )
         if settings.hisparse is not None:
-            columns += ["logical_free", "device_free", "host_free"] + ["staging_queue"] * (settings.role != "decode")
+            columns += ["logical_free", "device_free", "host_free"] + ["staging_queue"] * (
+                settings.role != "decode"
+            )
         if settings.streaming_sessions:
             columns += ["session_held", "protected_tokens", "free_rows"]
         return columns
@@ -184,7 +190,9 @@ class _Replay:
     def _totals(self, by_request: Json) -> Json:
         steps, size = self.steps, self.scheduler.capacity.max_total_num_tokens
         unused = map(sum, zip(steps["free_after_alloc"], steps["evictable_after_alloc"], strict=True))
-        prefills = [tokens for mode, tokens in zip(steps["mode"], steps["new_tokens"], strict=True) if mode == "P"]
+        prefills = [
+            tokens for mode, tokens in zip(steps["mode"], steps["new_tokens"], strict=True) if mode == "P"
+        ]
         return {
             "steps": len(steps["mode"]),
             "prefill_steps": len(prefills),

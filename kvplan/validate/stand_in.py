@@ -33,7 +33,9 @@ def scheduler_for(inputs: Inputs, listener: Listener) -> Scheduler:
         raise InputError(f"SGLang {release.name} would not start with the run's settings: {error}") from None
     capacity = capacity_for(settings, release, inputs.settings.max_total_tokens)
     if capacity.max_running_requests < 1 or capacity.max_total_num_tokens < 1:
-        raise InputError("The run's max_total_tokens leaves no room for a request. Raise it to a page or more.")
+        raise InputError(
+            "The run's max_total_tokens leaves no room for a request. Raise it to a page or more."
+        )
     return make_scheduler(
         settings, capacity, release, listener, faults=inputs.faults, accept_length=inputs.accept_length
     )

@@ -55,7 +55,9 @@ class PrefillAdder:
         self._chunk_left = self._chunk_budget - mixed_tokens
         self._charged = float(mixed_tokens)
         if running.reqs or running.finished:
-            self._charged += running.reserve(ratio, 1.0 if self._release.exact_length_is_reserved_whole else ratio)
+            self._charged += running.reserve(
+                ratio, 1.0 if self._release.exact_length_is_reserved_whole else ratio
+            )
         self._charged_now = mixed_tokens
         self._finish_order = None
 
@@ -140,7 +142,9 @@ class PrefillAdder:
             over_input = round_up(new_tokens, self._unit) + release.budgets_count_pages > self._input_left
         if self.shortfall < 0:
             return OTHER if over_input else CONTINUE
-        return OTHER if over_input and needed < unlocked_room and not release.admission_locks_first else NO_TOKEN
+        return (
+            OTHER if over_input and needed < unlocked_room and not release.admission_locks_first else NO_TOKEN
+        )
 
     def _take(self, req: Req, new_tokens: int) -> int:
         """The whole prompt, or a first chunk."""

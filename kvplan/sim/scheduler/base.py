@@ -61,12 +61,17 @@ class Scheduler:
 
     def submit(self, index: int, request: Request) -> None:
         """Receive a request; `index` is unique. A session opens with its first turn."""
-        req = self.reqs[index] = Req(index, request, Tokens(request.prefix, index), self.memory.cache.root)
+        cache = self.memory.cache
+        req = self.reqs[index] = Req(
+            index, request, Tokens(request.prefix, index, cache.in_pairs), cache.root
+        )
         self._settled = False
         if request.session is not None:
             req.streams = self._streams
             self.sessions.begin_turn(req, request.session)
         self._intake.prepare(req)
+        if req.error and self.release.refusal_is_immediate:
+            self._report(req, "abort", False)
         self._enqueue(req)
 
     def bootstrapped(self, index: int) -> None:
@@ -104,7 +109,9 @@ class Scheduler:
     def max_leap(self) -> int:
         """How many steps like the one just scheduled, itself included, `complete` may take at once."""
         running = self.running
-        if self._batch.mode != "D" or self._in_flight or running.ending or self.memory.observer is not None:
+        if self._batch.mode != "D" or self._in_flight or running.ending or running.early:
+            return 1
+        if self.memory.observer is not None:
             return 1
         steps = running.steps_to_next_end(self._lag, self._skips_last_step)
         if steps > 0:
@@ -279,7 +286,9 @@ class Scheduler:
         for req in victims:
             if self.settings.role == "decode" and self.settings.decode_retraction_backup == "none":
                 req.lost_to_retraction = True
-                self._drop(req, "Retracted under decode memory pressure without a KV backup. Retry later.", pool)
+                self._drop(
+                    req, "Retracted under decode memory pressure without a KV backup. Retry later.", pool
+                )
             else:
                 self.listener.on_retract(req, pool)
                 self._requeue(req)
@@ -299,6 +308,8 @@ class Scheduler:
         if req.running:
             memory.leave(req)
             self.running.finished.append(req)
+        if self.running.speculates:
+            self.running.settle(req)
         req.generated = req.last_token
         memory.drop_buffers(req)
         if req.streams:
@@ -312,7 +323,7 @@ class Scheduler:
     def _finish_reason(self, req: Req) -> FinishReason:
         request = req.request
         if req.error:
-            return "abort" if self.release.refused_prompt_is_aborted else "length"
+            return "abort"
         stops = not req.ignore_eos and req.generated == request.output_tokens
         if stops and req.generated < req.max_new_tokens + self.release.stop_wins_over_length:
             return "stop"
@@ -330,11 +341,15 @@ class Scheduler:
         self._report(req, "abort", req.streams and self.sessions.holds(req))
 
     def _report(self, req: Req, reason: FinishReason, enters_history: bool) -> None:
+        if req.finish_reason is not None:
+            return
         req.finish_reason = reason
         del self.reqs[req.index]
         self._changed = True
         if req.request.session is not None:
-            self.sessions.end_turn(req, req.request.session, self._history_output(req) if enters_history else None)
+            self.sessions.end_turn(
+                req, req.request.session, self._history_output(req) if enters_history else None
+            )
         self.listener.on_finish(req)
 
     def _history_output(self, req: Req) -> int:
@@ -354,7 +369,11 @@ class Scheduler:
             return
         if memory.is_sparse and release.idle_check_skips_hisparse:
             return
-        total, free, held = self.capacity.max_total_num_tokens, memory.available(), self.sessions.held_tokens()
+        total, free, held = (
+            self.capacity.max_total_num_tokens,
+            memory.available(),
+            self.sessions.held_tokens(),
+        )
         if free + cache.evictable + cache.protected + held != total:
             pool = memory.tightest_pool()
             raise crashes.idle_leak(release, pool, total, free, cache.evictable, cache.protected, held)

@@ -10,7 +10,14 @@ ALL_RETRACTED: Final = "Out of memory even after retracting all other requests i
 
 
 def out_of_pages(
-    release: Release, pool: Pool, phase: str, page_size: int, tokens: int, needed: int, free: int, evictable: int
+    release: Release,
+    pool: Pool,
+    phase: str,
+    page_size: int,
+    tokens: int,
+    needed: int,
+    free: int,
+    evictable: int,
 ) -> EngineCrash:
     """`phase` is Prefill or Decode; its `tokens` new tokens take `needed`, in whole pages."""
     style, paged = release.out_of_memory_text, page_size > 1
@@ -23,7 +30,9 @@ def out_of_pages(
     elif style == "plain":
         pools = f"Available tokens: {total} (available_size={free} + evictable_size={evictable})"
     else:
-        pools = f"Available full tokens: {total} (full_available_size={free} + full_evictable_size_={evictable})"
+        pools = (
+            f"Available full tokens: {total} (full_available_size={free} + full_evictable_size_={evictable})"
+        )
     headline = f"{phase} out of memory" if paged or style == "misspelt" else "Out of memory"
     message = f"{headline}. Try to lower your batch size.\nTry to allocate {tokens} tokens.\n{pools}"
     cause = f"A {phase.lower()} step needs {needed // page_size:,} pages and {free // page_size:,} are free. "
@@ -32,7 +41,9 @@ def out_of_pages(
     elif release.decode_check_counts_pages:
         cause += "Nothing was retracted to make room."
     else:
-        cause += "This release checks for one token a request, but each request at a page boundary takes a page."
+        cause += (
+            "This release checks for one token a request, but each request at a page boundary takes a page."
+        )
     paged_function = "alloc_paged_token_slots_" + ("extend" if phase == "Prefill" else "decode")
     return EngineCrash(pool, message, cause, "RuntimeError", paged_function if paged else "alloc_token_slots")
 
@@ -53,7 +64,9 @@ def out_of_states() -> EngineCrash:
 
 
 def last_request(release: Release, pool: Pool) -> EngineCrash:
-    cause = "The last running request needs a page and none is free. Later releases abort the request instead."
+    cause = (
+        "The last running request needs a page and none is free. Later releases abort the request instead."
+    )
     if release.retraction_repeats_the_check:
         return EngineCrash(pool, ALL_RETRACTED, cause, "ValueError", "retract_decode")
     return EngineCrash(pool, "No space left for only one request", cause, "AssertionError", "retract_decode")
@@ -61,7 +74,9 @@ def last_request(release: Release, pool: Pool) -> EngineCrash:
 
 def preallocation(pool: Pool) -> EngineCrash:
     message = "KV cache is full! There is a bug in memory estimation."
-    cause = "Preallocation counts tokens but takes pages, and the reserved decode tokens do not cover the gap."
+    cause = (
+        "Preallocation counts tokens but takes pages, and the reserved decode tokens do not cover the gap."
+    )
     return EngineCrash(pool, message, cause, "AssertionError", "_pre_alloc")
 
 
@@ -98,7 +113,9 @@ def hisparse_retraction(pool: Pool, on_decode_server: bool) -> EngineCrash:
 def hisparse_buffer(release: Release) -> EngineCrash:
     message = "Hisparse allocation failed in alloc_device_buffer"
     cause = "A request's KV has landed, and the device pool has no room left for its buffer."
-    function = "_extend_device_buffer" if release.hisparse_decode_survives_retraction else "alloc_device_buffer"
+    function = (
+        "_extend_device_buffer" if release.hisparse_decode_survives_retraction else "alloc_device_buffer"
+    )
     return EngineCrash("hisparse_device", message, cause, "AssertionError", function)
 
 

@@ -50,12 +50,14 @@ class DecodeScheduler(Scheduler):
             self._settled = False
 
     def schedule(self) -> Batch:
+        # With overlap, the prefill server learns where to write only after this pass has polled.
+        newest = self._orders if self._lag and self.release.preallocation_waits_for_forward else NO_LIMIT
         if self._retracted:
             self._resume()
         if self._prealloc and not self._retracted:
             self._preallocate()
         if self._landed and (not self._retracted or self.release.transfers_land_during_retraction):
-            self._collect_transfers()
+            self._collect_transfers(newest)
         if self.waiting:
             self._merge_waiting()
         return self._schedule_decode()
@@ -63,7 +65,10 @@ class DecodeScheduler(Scheduler):
     def stall(self) -> tuple[Pool, str]:
         memory = self.memory
         if not memory.can_take_row():
-            return "state_slots" if memory.free_rows else "request_rows", "Unfinished transfers hold every place."
+            return (
+                "state_slots" if memory.free_rows else "request_rows",
+                "Unfinished transfers hold every place.",
+            )
         if not self._has_buffer_to_spare():
             return "hisparse_device", "The device pool has no room for one more HiSparse buffer."
         head = (self._retracted or self._prealloc or deque(self.reqs.values()))[0]
@@ -140,15 +145,18 @@ class DecodeScheduler(Scheduler):
             self._transfers[req.index] = self._prealloc.popleft()
             self._largest_claim = max(self._largest_claim, self._claim(req))
             self._changed = True
-            allocatable = self._allocatable(single) if self.release.preallocation_recounts else allocatable - required
+            allocatable = (
+                self._allocatable(single) if self.release.preallocation_recounts else allocatable - required
+            )
             self.listener.on_preallocate(req)
 
-    def _collect_transfers(self) -> None:
-        reqs = sorted(self._landed.values(), key=lambda req: req.order)
-        self._landed.clear()
+    def _collect_transfers(self, newest: int) -> None:
+        reqs = sorted(
+            [req for req in self._landed.values() if req.order <= newest], key=lambda req: req.order
+        )
         self._changed = True
         for req in reqs:
-            del self._transfers[req.index]
+            del self._transfers[req.index], self._landed[req.index]
             if not req.generated:
                 req.generated = 1
                 self.listener.on_first_token(req)
@@ -175,6 +183,8 @@ class DecodeScheduler(Scheduler):
         """Free memory only falls, so a refusal for the reserve stands. One that counts output may not."""
         if self.waiting and self.running.size() < self.capacity.max_running_requests:
             return 0
+        if self._landed and (not self._retracted or self.release.transfers_land_during_retraction):
+            return 0
         if self._retracted:
             fits = self._required_to_resume(self._retracted[0]) <= self._allocatable(0)
             return 0 if fits and self.memory.can_take_row() else NO_LIMIT
@@ -184,13 +194,19 @@ class DecodeScheduler(Scheduler):
         if self._required(head) > self._allocatable(0):
             return NO_LIMIT
         held = running.base_sum + len(running.reqs) * (running.launched + 1)  # at the next pass, at most
-        shortfall = max(self._required(head), self._claim(head) - held) - self._allocatable(self._room_for_longest(held))
+        shortfall = max(self._required(head), self._claim(head) - held) - self._allocatable(
+            self._room_for_longest(held)
+        )
         return (shortfall - 1) // (2 * len(running.reqs) * running.most_accepted) + 1 if shortfall > 0 else 0
 
     # The budget. Mirrors `_allocatable_token_budgets`.
 
     def _has_place(self) -> bool:
-        return len(self._transfers) < self._metadata_slots and self.memory.can_take_row() and self._has_buffer_to_spare()
+        return (
+            len(self._transfers) < self._metadata_slots
+            and self.memory.can_take_row()
+            and self._has_buffer_to_spare()
+        )
 
     def _has_buffer_to_spare(self) -> bool:
         memory = self._hisparse
@@ -199,7 +215,9 @@ class DecodeScheduler(Scheduler):
         return memory.device_free // memory.full_buffer > len(self._transfers)
 
     def _free(self) -> int:
-        return self.memory.free if self.release.hisparse_reserves_transfer_buffers else self.memory.available()
+        return (
+            self.memory.free if self.release.hisparse_reserves_transfer_buffers else self.memory.available()
+        )
 
     def _allocatable(self, single: int) -> int:
         active = self.running.size() + len(self._transfers) + len(self.waiting)

@@ -164,7 +164,11 @@ class HiSparseMemory(Memory):
         if not steps:
             return self.free, self.device_free, self.host_free
         device = self._short.growth(self.running.launched, self.running.clock_after(steps))
-        return self.free - self.growth(steps), self.device_free - device, self.host_free - self._host_growth(steps)
+        return (
+            self.free - self.growth(steps),
+            self.device_free - device,
+            self.host_free - self._host_growth(steps),
+        )
 
     def _host_steps(self) -> int:
         running = self.running

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Final
 
+from kvplan._units import round_up
 from kvplan.sim.scheduler.req import NO_LIMIT, Req
 from kvplan.sim.scheduler.tokens import Tokens, own_run
 from kvplan.spec.capacity import Capacity, max_input_tokens, max_request_tokens
@@ -13,13 +14,17 @@ _PLACEHOLDER: Final = ((own_run(-2), 1),)  # the one token that stands in for an
 
 
 class Intake:
-    def __init__(self, settings: Settings, capacity: Capacity, release: Release, faults: Collection[str]) -> None:
+    def __init__(
+        self, settings: Settings, capacity: Capacity, release: Release, faults: Collection[str]
+    ) -> None:
         self._release = release
         self._page_size = settings.page_size
         self._pool_tokens = capacity.max_total_num_tokens
         self._input_limit = max_input_tokens(settings, capacity)
         self._longest_prompt = self._input_limit - (not release.prompt_may_reach_the_limit)
-        self._longest = max_request_tokens(settings, release, capacity) - (not release.request_may_fill_the_pool)
+        self._longest = max_request_tokens(settings, release, capacity) - (
+            not release.request_may_fill_the_pool
+        )
         self._is_prefill_server = settings.role == "prefill"
         self._sessions_heed_logprobs = "session_logprob_leak" in faults  # sglang#20557
         self._limited_by_pool = capacity.max_total_num_tokens < settings.context_length
@@ -29,8 +34,7 @@ class Intake:
         prompt, request = req.prompt_tokens, req.request
         most = self._longest - prompt
         if self._release.output_is_clipped_to_pages:
-            size = self._page_size
-            most = max(min(most, self._pool_tokens + -prompt // size * size - size - 1), 0)
+            most = max(min(most, self._spare(prompt)), 0)
         if self._is_prefill_server:
             req.max_new_tokens = 1
         elif most < req.max_new_tokens:
@@ -38,13 +42,24 @@ class Intake:
         ends_early = request.output_tokens < req.max_new_tokens
         req.last_token = (request.output_tokens if ends_early else req.max_new_tokens) or 1
         start = request.logprob_start_len
-        if prompt > self._longest_prompt:
+        if (
+            self._is_prefill_server
+            and self._release.prefill_needs_room_for_a_token
+            and self._spare(prompt) < 1
+        ):
+            self._refuse(req, f"Request prompt exceeds the KV memory budget: input_len={prompt}.")
+            req.error_pool = "kv_pages"
+        elif prompt > self._longest_prompt:
             self._refuse(req, self._too_long(prompt))
             req.error_pool = "kv_pages" if self._limited_by_pool else None
         elif start is not None and start > prompt:
             self._refuse(req, _logprobs_start_too_late(start, prompt))
         elif start is not None and start >= 0 and (not req.streams or self._sessions_heed_logprobs):
             req.match_limit = start
+
+    def _spare(self, prompt: int) -> int:
+        """Mirrors `max_new_tokens_for_memory`."""
+        return self._pool_tokens - round_up(prompt, self._page_size) - self._page_size - 1
 
     def _refuse(self, req: Req, error: str) -> None:
         req.error = error
@@ -53,7 +68,7 @@ class Intake:
         req.match_limit = NO_LIMIT
         if self._release.session_trims_its_tail:
             req.streams = False
-        if not self._release.refused_prompt_is_aborted:
+        if self._release.refusal_is_immediate:
             req.max_new_tokens = 0
 
     def _too_long(self, prompt: int) -> str:

@@ -1,5 +1,7 @@
 """KV pages and request rows, and who holds them. Any page serves any request, so a count is an exact model."""
 
+from typing import Final
+
 from kvplan._units import round_up
 from kvplan.sim.scheduler import crashes
 from kvplan.sim.scheduler.interface import AllocationObserver
@@ -11,6 +13,8 @@ from kvplan.spec.capacity import Capacity
 from kvplan.spec.failure import Pool
 from kvplan.spec.releases import Release
 from kvplan.spec.settings import Settings
+
+_DRAFTS_FROM_PAIRS: Final = ("EAGLE", "EAGLE3", "NEXTN")
 
 
 class Memory:
@@ -37,7 +41,8 @@ class Memory:
         if capacity.state_slots:
             per_request, cuts = capacity.state_slots_per_request, release.chunk_ends_at_state_branch
             self.states = StateCache(self.page_size, capacity.state_slots, per_request, cuts)
-        self.cache = self.states or RadixCache(self.page_size, release.cache_splits_at_prompt)
+        in_pairs = settings.speculation is not None and settings.speculation.algorithm in _DRAFTS_FROM_PAIRS
+        self.cache = self.states or RadixCache(self.page_size, release.cache_splits_at_prompt, in_pairs)
         self._lag = int(settings.overlap_schedule)
         self._flat_check = _flat_check_tokens(settings, release)
 
@@ -159,7 +164,8 @@ class Memory:
         running, size = self.running, self.page_size
         wanted = len(running.reqs) * size
         if running.speculates:
-            wanted = needed + wanted if needed and size > 1 else needed
+            topped_up = needed + sum([-req.allocated % size for req in running.undecoded])
+            wanted = topped_up + wanted if topped_up and size > 1 else needed
         if self.free < wanted:
             self.make_room(wanted)
         if needed > self.free:
@@ -186,7 +192,9 @@ class Memory:
         if before_each >= count * size and not running.speculates:  # then the step itself is sure to fit
             return running.steps_within(self.free - before_each, self._lag) + 1
         steps = running.steps_within(self.free - after_each, self._lag)
-        return min(steps, running.steps_within(self.free - before_each, self._lag) + 1) if before_each else steps
+        return (
+            min(steps, running.steps_within(self.free - before_each, self._lag) + 1) if before_each else steps
+        )
 
     def growth(self, steps: int) -> int:
         """What that many further steps take from `free`."""
@@ -221,7 +229,9 @@ class Memory:
 
     def _out_of_pages(self, phase: str, tokens: int, needed: int) -> Exception:
         pool, free, evictable = self.tightest_pool(), self.available(), self.cache.evictable
-        return crashes.out_of_pages(self.release, pool, phase, self.page_size, tokens, needed, free, evictable)
+        return crashes.out_of_pages(
+            self.release, pool, phase, self.page_size, tokens, needed, free, evictable
+        )
 
 
 def _flat_check_tokens(settings: Settings, release: Release) -> int:
@@ -232,5 +242,7 @@ def _flat_check_tokens(settings: Settings, release: Release) -> int:
     if speculation is None or not release.speculative_check_is_flat:
         return 0
     per_branch = speculation.num_steps + (size if size > 1 and speculation.eagle_topk > 1 else 0)
-    tokens = max(round_up(per_branch, size) * speculation.eagle_topk, round_up(speculation.num_draft_tokens, size))
+    tokens = max(
+        round_up(per_branch, size) * speculation.eagle_topk, round_up(speculation.num_draft_tokens, size)
+    )
     return tokens * (2 if settings.overlap_schedule else 1)

@@ -9,8 +9,9 @@ from kvplan.sim.scheduler.tokens import Node, Tokens
 class RadixCache:
     """Locks and access times climb the tree only when they must, and unlocked leaves wait in a heap."""
 
-    def __init__(self, page_size: int, splits_at_prompt: bool) -> None:
+    def __init__(self, page_size: int, splits_at_prompt: bool, in_pairs: bool) -> None:
         self.page_size = page_size
+        self.in_pairs = in_pairs  # see `Tokens`
         self.root = Node(None, None, Tokens((), -1), 0, 0)
         self.root.locks = 1
         self.evictable = 0
@@ -22,7 +23,7 @@ class RadixCache:
 
     def match(self, req: Req, length: int) -> Node:
         """The end of the longest cached prefix, in whole pages, of the request's first `length` tokens."""
-        node = self._descend(self.root, req.tokens, length - length % self.page_size)
+        node = self._descend(self.root, req.tokens, self._key_length(length))
         self._clock += 1
         node.used = self._clock
         return node
@@ -32,9 +33,9 @@ class RadixCache:
 
         Returns the tokens that the tree had already, whose duplicates the caller frees.
         """
-        length -= length % self.page_size
+        length = self._key_length(length)
         if self._splits_at_prompt:
-            prompt = req.prompt_tokens - req.prompt_tokens % self.page_size
+            prompt = self._key_length(req.prompt_tokens)
             if req.node.end < prompt < length:
                 return self._grow(req, prompt) + self._grow(req, length)
         return self._grow(req, length)
@@ -70,6 +71,9 @@ class RadixCache:
             else:
                 freed += self._remove(node)
         return freed
+
+    def _key_length(self, tokens: int) -> int:
+        return (tokens - self.in_pairs) // self.page_size * self.page_size
 
     def _remove(self, leaf: Node) -> int:
         parent = leaf.parent

@@ -15,7 +15,7 @@ class Req:
 
     __slots__ = (  # noqa: RUF023
         "index", "request", "prompt_tokens", "generated", "cached_tokens", "transfer_tokens",
-        "finish_reason", "clipped", "error", "error_pool", "lost_to_retraction",
+        "finish_reason", "clipped", "error", "error_pool", "lost_to_retraction", "surplus",
         "max_new_tokens", "ignore_eos", "match_limit", "last_token", "tokens", "streams", "started",
         "node", "has_row", "prefix_tokens", "extend_end", "stored", "allocated", "branch",
         "device_tokens", "has_buffer",
@@ -27,6 +27,7 @@ class Req:
         self.request = request
         self.prompt_tokens = request.input_tokens  # a session's history included
         self.generated = 0  # output tokens; up to date whenever a listener hears of the request
+        self.surplus = 0  # tokens that its last speculative step accepted beyond its end
         self.cached_tokens = 0  # the prefix hit of its first prefill
         self.transfer_tokens = 0  # what its transfer or staging copy carries
         self.finish_reason: FinishReason | None = None

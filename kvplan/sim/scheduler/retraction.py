@@ -59,7 +59,12 @@ class Retraction:
         memory.leave(req)
         req.awaits_token = False
         memory.drop_buffers(req)
-        if release.retraction_leaks_prompt_tail and req.undecoded and req.stored > req.node.end and memory.caches:
+        if (
+            release.retraction_leaks_prompt_tail
+            and req.undecoded
+            and req.stored > req.node.end
+            and memory.caches
+        ):
             memory.leaked += memory.page_size  # only what follows the prompt is freed, and nothing does
             req.allocated = req.node.end
         if req.streams:
@@ -75,4 +80,7 @@ class Retraction:
     def _survives_with_hisparse(self) -> bool:
         if self._settings.role != "decode":
             return self._release.hisparse_unified_survives_retraction
-        return self._release.hisparse_decode_survives_retraction or self._settings.decode_retraction_backup == "none"
+        return (
+            self._release.hisparse_decode_survives_retraction
+            or self._settings.decode_retraction_backup == "none"
+        )

@@ -25,6 +25,7 @@ class RunningBatch:
         self.finished: list[Req] = []  # SGLang still counts them, until it next filters the batch
         self.undecoded: list[Req] = []  # joined since the last step
         self.ending: list[Req] = []  # the result in flight ends them
+        self.early: list[Req] = []  # speculation: they joined behind a result in flight, and are a step ahead
         self.pages = PageCounter(page_size)
         self.steps = 0
         self.launched = 0
@@ -82,6 +83,8 @@ class RunningBatch:
         del self.reqs[req.index]
         if req.undecoded:
             self.undecoded.remove(req)
+        elif req in self.early:
+            self.early.remove(req)
         self.base_sum -= req.base
         self.pages.remove(req.base)
         limits = self.exact_limits if req.ignore_eos else self.estimated_limits
@@ -93,7 +96,14 @@ class RunningBatch:
             req.joined = self.seen
         if not req.undecoded:
             req.stored = req.base + self.launched
-            req.allocated = req.base + self.reach
+            req.allocated = max(req.allocated, req.base + self.reach)
+
+    def settle(self, req: Req) -> None:
+        """A speculative step stores only what its result accepts, and may accept past the request's end."""
+        if req.generated < req.last_token:  # it left the batch before its last result
+            req.generated += self.seen - req.joined
+        req.surplus = req.generated - req.last_token
+        req.stored = req.prompt_tokens + req.generated - 1
 
     def reorder(self, reqs: list[Req]) -> None:
         """Retraction leaves the survivors sorted."""
@@ -132,13 +142,20 @@ class RunningBatch:
             return self.pages.growth(self.launched, self.launched + 1)
         size = self.pages.page_size
         reach = max(self.reach, self.seen + self._ahead)
-        behind = sum([round_up(r.base + self.reach, size) - round_up(r.allocated, size) for r in self.undecoded])
-        return self.pages.growth(self.reach, reach) + behind
+        tokens = self.pages.growth(self.reach, reach)
+        for req in self.undecoded + self.early:  # what each really takes, less what was counted for it
+            target = max(req.base + reach, req.stored + self._ahead if req.undecoded else req.allocated)
+            tokens += round_up(target, size) - round_up(req.allocated, size)
+            tokens -= round_up(req.base + reach, size) - round_up(req.base + self.reach, size)
+        return tokens
 
     def launch(self, steps: int, lag: int) -> None:
         if self.speculates:
             self.reach = self.reach_after(steps, lag)
             self.launched = self.clock_after(steps)
+            self.early = [req for req in self.undecoded if req.joined > self.seen]
+            for req in self.early:
+                req.allocated = req.stored + self._ahead
         else:
             self.reach = self.launched = self.launched + steps
         self.steps += steps

@@ -49,7 +49,7 @@ class Sessions:
         session.turn = req
         if session.history:
             req.prompt_tokens += session.history_tokens
-            req.tokens = Tokens(session.history + req.request.prefix, req.index)
+            req.tokens = Tokens(session.history + req.request.prefix, req.index, self._memory.cache.in_pairs)
 
     def end_turn(self, req: Req, number: int, output_tokens: int | None) -> None:
         """With `output_tokens` of None, the turn is struck from the history."""

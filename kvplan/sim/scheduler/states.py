@@ -17,7 +17,7 @@ class StateCache(RadixCache):
     """A radix cache in which a match ends at a node with a saved state. Mirrors `MambaComponent`."""
 
     def __init__(self, page_size: int, slots: int, slots_per_request: int, cuts_at_branch: bool) -> None:
-        super().__init__(page_size, False)
+        super().__init__(page_size, False, False)
         self.free_slots = slots
         self.request_slots = max(slots_per_request - _CACHE_SHARE, 1)
         self.grid = lcm(_PREFILL_GRID, page_size)

@@ -20,12 +20,13 @@ class Tokens:
 
     __slots__ = ("ends", "ids")
 
-    def __init__(self, prefix: Prefix, index: int) -> None:
+    def __init__(self, prefix: Prefix, index: int, in_pairs: bool = False) -> None:
+        """EAGLE caches each token paired with the next, so with `in_pairs` every run ends a token sooner."""
         if not prefix:
             self.ids = [_FIRST_OWN_RUN + index]
             self.ends = _ONE_RUN
             return
-        ids, ends, end = [], [], 0
+        ids, ends, end = [], [], -in_pairs
         for run, length in prefix:
             if length:
                 end += length

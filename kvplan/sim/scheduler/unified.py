@@ -80,7 +80,9 @@ class UnifiedScheduler(Scheduler):
             f"The request at the head of the queue, of {head.prompt_tokens + head.generated:,} tokens and up to "
             f"{head.max_new_tokens - head.generated:,} more, is never admitted: {usable:,} tokens are usable"
         )
-        return self.memory.tightest_pool(), cause + (f", and {sessions:,} open sessions hold the rest." if sessions else ".")
+        return self.memory.tightest_pool(), cause + (
+            f", and {sessions:,} open sessions hold the rest." if sessions else "."
+        )
 
     # Queues.
 
@@ -155,7 +157,9 @@ class UnifiedScheduler(Scheduler):
             return False
         places = self.capacity.max_running_requests - size
         rows = self.memory.free_rows if self._counts_rows else NO_LIMIT
-        if (places <= 0 or rows <= 0) and (chunked is None or (places <= 0 and release.chunk_waits_for_a_row)):
+        if (places <= 0 or rows <= 0) and (
+            chunked is None or (places <= 0 and release.chunk_waits_for_a_row)
+        ):
             self._batch_is_full = True
             adder.shortfall = float(NO_LIMIT)
             return False

@@ -14,7 +14,8 @@ OutOfMemoryText = Literal["misspelt", "plain", "by_component"]
 class SchedulingRules:
     # Receiving a request.
     prompt_may_reach_the_limit: bool = since("1.0.1")
-    refused_prompt_is_aborted: bool = since("0.5.9")  # before, it ends by length after one token
+    refusal_is_immediate: bool = before("0.5.9")  # in any release, the prompt then runs as one token
+    prefill_needs_room_for_a_token: bool = since("1.0.1")
     refused_prompt_skips_transfer: bool = since("0.5.21")
     output_is_clipped_to_pages: bool = since("0.5.12")
     stop_wins_over_length: bool = since("0.5.18")  # when the last token allowed is EOS
@@ -65,6 +66,7 @@ class SchedulingRules:
     # The decode server.
     preallocation_recounts: bool = since("0.5.11")  # after each request, instead of subtracting
     preallocation_counts_pages: bool = since("1.0.1")
+    preallocation_waits_for_forward: bool = since("1.0.1")
     transfers_land_during_retraction: bool = since("1.0.1")
 
     # HiSparse.
