@@ -21,6 +21,7 @@ from kvplan.sim.steptime.steps import StepTimes
 from kvplan.spec.failure import Pool, Role
 from kvplan.spec.server import Server
 
+_PASSES_TO_SETTLE: Final = 3  # to hear a lagging result, to drop what it ended, and to admit in its place
 _SORT_BY_WORDS: Final = 2  # SGLang's abort messages differ in their first words, and then hold numbers
 
 
@@ -88,7 +89,26 @@ class Rank(Listener):
         self.inbox.append(message)
         self.wake()
 
-    def begin_pass(self, now_ns: int) -> bool:
+    def find_work(self, now_ns: int) -> bool:
+        """Begin a pass that runs a batch, if one comes. The idle passes before it take no time."""
+        while not self._begin_pass(now_ns):
+            self.advance(1, now_ns, 0)
+            if self.settled:
+                return False
+        return True
+
+    def find_work_among_peers(self, now_ns: int) -> bool:
+        """As `find_work`, while other ranks may be busy: then a pass without work is not an idle one."""
+        for _ in range(_PASSES_TO_SETTLE):
+            if self._begin_pass(now_ns):
+                return True
+            self.scheduler.peer_is_busy = True
+            self.advance(1, now_ns, 0)
+            self.scheduler.peer_is_busy = False
+        self.settled = True
+        return False
+
+    def _begin_pass(self, now_ns: int) -> bool:
         """Read the messages, and schedule. False if the pass is idle."""
         scheduler, site = self.scheduler, self.site
         self.heard_ns = now_ns

@@ -102,13 +102,10 @@ class Replica:
         self._rank.advance(steps, now_ns, last_step_ns)
 
     def _plan(self, now_ns: int) -> int:
-        """Time the next leap, and return its steps: 0 if there is nothing to do. Idle passes take no time."""
+        """Time the next leap, and return its steps: 0 if there is nothing to do."""
         rank = self._rank
-        if not rank.steps_left:
-            while not rank.begin_pass(now_ns):
-                rank.advance(1, now_ns, 0)
-                if rank.settled:
-                    return 0
+        if not rank.steps_left and not rank.find_work(now_ns):
+            return 0
         decodes = self._decodes = rank.decodes
         self._prefill_tokens = rank.prefill_tokens
         if rank.prefill_tokens:
@@ -135,23 +132,20 @@ class AttentionDpReplica(Replica):
                 rank.advance(steps, now_ns, last_step_ns)
 
     def _plan(self, now_ns: int) -> int:
-        while True:
-            for rank in self._ranks:
-                if not rank.steps_left and (rank.inbox or not rank.settled):
-                    rank.begin_pass(now_ns)
-            active = [rank for rank in self._ranks if rank.steps_left]
-            if not active:
-                return 0
-            prefill_tokens = decodes = 0
-            for rank in active:
-                prefill_tokens += rank.prefill_tokens
-                decodes += rank.decodes
-            self._prefill_tokens, self._decodes = prefill_tokens, decodes
-            if prefill_tokens:
-                return self._plan_prefill(active, now_ns)
-            if decodes:
-                return self._plan_decode(active)
-            self._advance(1, now_ns, 0)
+        active = []
+        for rank in self._ranks:
+            if rank.steps_left or ((rank.inbox or not rank.settled) and rank.find_work_among_peers(now_ns)):
+                active.append(rank)
+        if not active:  # only now is the server idle, and checks for leaks
+            active = [rank for rank in self._ranks if rank.find_work(now_ns)]
+        prefill_tokens = decodes = 0
+        for rank in active:
+            prefill_tokens += rank.prefill_tokens
+            decodes += rank.decodes
+        self._prefill_tokens, self._decodes = prefill_tokens, decodes
+        if prefill_tokens:
+            return self._plan_prefill(active, now_ns)
+        return self._plan_decode(active) if active else 0
 
     def _plan_prefill(self, active: list[Rank], now_ns: int) -> int:
         tokens = self._prefill_tokens + self._decodes

@@ -1,7 +1,7 @@
 """A tier's pools and queues over time, thinned as the run goes. Thinning keeps the peaks."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from operator import add
 from typing import Final, NamedTuple
@@ -94,6 +94,8 @@ class Timeline:
         role, memory, track = self._server.settings.role, self._server.memory, self._gauges
         if not track.rows:
             return []
+        track.times_ns.append(track.times_ns[-1])  # the last span's peak, then the final state
+        track.rows.append(self._peaks(self._latest.values()))
         for other in (self._scratch, self._retractions):
             other.widen(track.times_ns[-1])
         time_s = tuple(time_ns / NS_PER_S for time_ns in track.times_ns)
@@ -118,15 +120,21 @@ class Timeline:
             values[point] = max(values[point], value)
         return list(accumulate(values, max)) if holds else values
 
+    def _peaks(self, samples: Iterable[Gauges]) -> list[int]:
+        columns: Columns = dict(zip(Gauges._fields, zip(*samples, strict=True), strict=True))
+        return [quantity.peak(columns) for quantity in self._quantities]
+
     def _thin(self) -> None:
-        times_ns = self._times_ns
-        for start, stop in self._gauges.spans(times_ns) if times_ns else ():
+        """A scheduler without a sample in a span, and a span without any, keep the state last seen."""
+        times_ns, track = self._times_ns, self._gauges
+        for start, stop in track.spans(times_ns) if times_ns else ():
+            if track.rows and times_ns[start] - track.times_ns[-1] > 2 * track.span_ns:
+                track.add(track.times_ns[-1] + track.span_ns, self._peaks(self._latest.values()))
             samples = self._samples[start:stop]
             sampled = dict(zip(self._ranks[start:stop], samples, strict=True))
             samples += [gauges for rank, gauges in self._latest.items() if rank not in sampled]
             self._latest.update(sampled)
-            columns: Columns = dict(zip(Gauges._fields, zip(*samples, strict=True), strict=True))
-            self._gauges.add(times_ns[stop - 1], [quantity.peak(columns) for quantity in self._quantities])
+            track.add(times_ns[stop - 1], self._peaks(samples))
         times_ns = self._scratch_times_ns
         for start, stop in self._scratch.spans(times_ns) if times_ns else ():
             self._scratch.add(times_ns[stop - 1], [max(self._scratch_bytes[start:stop])])

@@ -39,8 +39,8 @@ class StepTimes:
         fit: Parameters = FITTED,
     ) -> None:
         model, gpu = platform.model, platform.gpu
-        self.accept_length = (accept_length if settings.speculation else None) or default_accept_length(
-            settings, fit
+        self.accept_length = min(
+            accept_length or default_accept_length(settings, fit), queries_per_step(settings)
         )
         self.frontend_ns = round(fit.frontend_ms * NS_PER_MS)
         self._settings = settings

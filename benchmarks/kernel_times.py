@@ -1,0 +1,77 @@
+"""The rows of dsa-kernel-times.csv: one layer's attention module on one GPU, timed alone."""
+
+import csv
+from dataclasses import dataclass, replace
+from math import inf
+from pathlib import Path
+
+from kvplan._units import NS_PER_MS
+from kvplan.sim.steptime.parameters import Parameters
+from kvplan.sim.steptime.steps import StepTimes
+from kvplan.spec.gpu import find_gpu
+from kvplan.spec.models import find_model
+from kvplan.spec.releases import find_release
+from kvplan.spec.server import Platform
+from kvplan.spec.settings import Settings
+
+_SETUP = ("gpu", "model", "indexer", "kernel", "kv_dtype", "attn_tp", "phase")
+
+
+@dataclass(frozen=True)
+class KernelSweep:
+    """The timings of one module, as a model that consists of nothing else."""
+
+    phase: str
+    platform: Platform
+    settings: Settings
+    shapes: list[tuple[int, int, int]]  # batch, new tokens, past tokens
+    measured_ms: list[float]
+
+    def predicted_ms(self, fit: Parameters) -> list[float]:
+        alone = replace(fit, collective_us=0.0, link_bandwidth=inf, request_us=0.0)
+        times = StepTimes(self.platform, self.settings, None, alone)
+        return [self._step_ns(times, *shape) / NS_PER_MS for shape in self.shapes]
+
+    def _step_ns(self, times: StepTimes, batch: int, new: int, past: int) -> int:
+        if self.phase == "decode":
+            return times.decode_ns(batch, batch) + times.decode_attention(batch, batch * (past + new))[0]
+        return times.prefill_ns(batch * new, times.extend_ns([(new, past + new)] * batch))
+
+
+def read_sweeps(folder: Path) -> list[KernelSweep]:
+    sweeps: dict[tuple[str, ...], KernelSweep] = {}
+    with (folder / "dsa-kernel-times.csv").open(newline="", encoding="utf-8") as file:
+        for row in csv.DictReader(file):
+            key = tuple(row[column] for column in _SETUP)
+            if key not in sweeps:
+                sweeps[key] = KernelSweep(row["phase"], _platform(row), _settings(row), [], [])
+            sweeps[key].shapes.append((int(row["batch"]), int(row["new_tokens"]), int(row["past_tokens"])))
+            sweeps[key].measured_ms.append(float(row["latency_ms"]))
+    return list(sweeps.values())
+
+
+def _platform(row: dict[str, str]) -> Platform:
+    module = replace(
+        find_model(row["model"]),
+        layers=1,
+        indexer_layers=int(row["indexer"] == "yes"),
+        moe_layers=0,
+        intermediate_size=0,
+        vocab_size=0,
+        unquantized=(),
+    )
+    return Platform(module, find_gpu(row["gpu"]), find_release("0.5.14"), 0)
+
+
+def _settings(row: dict[str, str]) -> Settings:
+    backend = row["kernel"].rpartition("indexer_")[2]
+    return Settings(
+        tp_size=int(row["attn_tp"]),
+        kv_cache_dtype="fp8_e4m3" if row["kv_dtype"] == "fp8" else "bfloat16",
+        dsa_prefill_backend=backend,
+        dsa_decode_backend=backend,
+        decode_graph_max_bs=int(row["batch"]) * 1024,  # decode was timed in CUDA graphs
+        mem_fraction_static=1.0,
+        context_length=0,
+        chunked_prefill_size=None,
+    )

@@ -1,0 +1,37 @@
+import random
+
+from kvplan.sim.cluster.timeline import Timeline
+from kvplan.sim.scheduler.interface import Gauges
+from tests.sim.cluster.setups import server
+
+SERVER = server(max_total_tokens=64_000)
+
+
+def holding(pages):
+    return Gauges(*[0] * len(Gauges._fields))._replace(free_tokens=64_000 - 64 * pages)
+
+
+def by_name(timeline):
+    return {each.name: each for each in timeline.series()}
+
+
+def test_thinning_keeps_every_spike_near_its_time():
+    timeline, draw = Timeline(SERVER), random.Random(0)
+    spikes = {7: 900, 23_456: 950, 49_999: 1000}
+    for second in range(50_000):
+        timeline.add(second * 10**9, draw.randrange(3), holding(spikes.get(second, draw.randrange(100))))
+        timeline.add_scratch(second * 10**9, spikes.get(second, 1))
+    series = by_name(timeline)
+    pages = series["kv_pages"]
+    assert 256 < len(pages.values) <= 1025
+    for second, height in spikes.items():
+        assert abs(pages.time_s[pages.values.index(height)] - second) < 50_000 / 256
+    assert max(series["gpu_bytes"].values) == SERVER.memory.total_bytes - SERVER.memory.free_bytes + 1000
+
+
+def test_a_quiet_scheduler_is_still_the_fullest():
+    timeline = Timeline(SERVER)
+    timeline.add(0, 0, holding(500))
+    for second in range(1, 10):
+        timeline.add(second * 10**9, 1, holding(second))
+    assert set(by_name(timeline)["kv_pages"].values) == {500}
