@@ -9,9 +9,29 @@ from kvplan.spec.releases.history import before, between, changes, since
 ExactLengthTest = Literal["next_finish", "own_finish", "peak"]
 OutOfMemoryText = Literal["misspelt", "plain", "by_component"]
 
+_RECORDED_ON_0_5 = (
+    "mixed chunks",
+    "a prefill server",
+    "a decode server",
+    "HiSparse on a decode server",
+    "streaming sessions",
+)
+_RECORDED_ON_1_0 = (
+    *_RECORDED_ON_0_5,
+    "overlap scheduling",
+    "HiSparse on a unified server",
+    "speculation",
+    "attention DP",
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulingRules:
+    # What has been held against that release's real scheduler, besides a plain unified server.
+    recorded_features: tuple[str, ...] = changes(
+        ("mixed chunks",), {"0.5.9": (), "0.5.10": _RECORDED_ON_0_5, "0.5.11": (), "1.0.1": _RECORDED_ON_1_0}
+    )
+
     # Receiving a request.
     prompt_may_reach_the_limit: bool = since("1.0.1")
     refusal_is_immediate: bool = before("0.5.9")  # in any release, the prompt then runs as one token

@@ -1,0 +1,43 @@
+"""Which of the rules that a server relies on rest on reading SGLang's source alone."""
+
+from kvplan.spec.releases import Release
+from kvplan.spec.settings import Settings
+
+
+def unverified_rules(settings: Settings, release: Release, has_state_slots: bool = False) -> list[str]:
+    """The rules in use that have not been held against the real scheduler, as phrases to join in a sentence.
+
+    `has_state_slots` says that the model has linear attention.
+    """
+    recorded = release.recorded_features
+    if not recorded:
+        rules = [f"the scheduler of SGLang {release.name}"]
+    else:
+        rules = [f"{name} on SGLang {release.name}" for name in features_in_use(settings) if name not in recorded]
+    if has_state_slots:
+        rules.append("the pool of recurrent states")
+    return rules
+
+
+def features_in_use(settings: Settings) -> list[str]:
+    """Named as in `Release.recorded_features`."""
+    speculation, role = settings.speculation, settings.role
+    sparse = settings.hisparse is not None
+    decodes = speculation is not None and role != "prefill"
+    used = {
+        "overlap scheduling": settings.overlap_schedule,
+        "a prefill server": role == "prefill",
+        "a decode server": role == "decode",
+        "HiSparse on a decode server": sparse and role == "decode",
+        "HiSparse on a unified server": sparse and role == "unified",
+        "streaming sessions": settings.streaming_sessions and role == "unified",
+        "streaming sessions with disaggregation": settings.streaming_sessions and role != "unified",
+        "streaming sessions with HiSparse": settings.streaming_sessions and sparse,
+        "mixed chunks": settings.mixed_chunk and role == "unified",
+        "attention DP": settings.attn_dp_size > 1,
+        "speculation": decodes,
+        "speculation with a draft tree": decodes and speculation is not None and speculation.eagle_topk > 1,
+        "speculation with HiSparse": decodes and sparse,
+        "speculation with mixed chunks": decodes and settings.mixed_chunk,
+    }
+    return [name for name, is_used in used.items() if is_used]
