@@ -49,7 +49,7 @@ def notes(deployment: Deployment, traffic: Traffic, metrics: Metrics) -> list[st
 
 def _server_notes(server: Server) -> Iterator[str]:
     if server.flags.unmodelled:
-        yield f"Never safe with what touches memory and is not modelled: {', '.join(server.flags.unmodelled)}."
+        yield f"Touches memory and is not modelled, so never safe: {', '.join(server.flags.unmodelled)}."
     if server.settings.hicache_ratio is not None:
         yield "HiCache's host RAM is counted, but its hits are not simulated: real prefill may be faster."
     if server.settings.max_queued_requests is not None:

@@ -59,8 +59,8 @@ class Envelope:
     def overshoot(self) -> int:
         """Slots beyond its last token that a request may take, or that the decode check may ask for it."""
         ahead = decode_ahead(self.settings, self.release)
-        if self.settings.speculation:  # the last step accepts too much, and the check wants whole pages
-            return ahead + self.draft_tokens + 2 * self.page
+        if self.settings.speculation:  # the last step accepts too much, and some checks want whole pages
+            return ahead + self.draft_tokens + 2 * self.page * self.release.speculative_check_is_flat
         return ahead if self.release.decode_check_counts_pages else ahead + self.page
 
     @property

@@ -16,6 +16,11 @@ def token_bounds(env: Envelope, faults: frozenset[str] = frozenset()) -> list[Bo
             bounds.append(_last_request(env))
     if env.settings.hisparse:
         bounds.append(_device_buffers(env))
+        if env.settings.role == "unified" and not env.release.admission_counts_session_rows:
+            why = "Admission overlooks the rows of staged prompts, so a queue overruns any number of rows."
+            bounds.append(
+                env.counted("request_rows", "request rows", "rows", env.rows + 1, env.rows, "crash", why)
+            )
     bounds += [_one_request(env, retracts=bool(bounds) and not bounds[0].holds), _context_length(env)]
     if env.limits.sessions:
         bounds += _sessions(env, faults)

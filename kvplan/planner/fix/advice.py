@@ -1,13 +1,12 @@
 """What helps besides the fix: the range of the memory fraction, an upgrade, more GPUs, narrower limits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from kvplan.planner.fix.repair import problems, repairs, with_flags
-from kvplan.planner.narrow import narrower_limits
 from kvplan.planner.question import Launched, Question, gpus_of
+from kvplan.planner.what_if import first_release, narrower_limits
 from kvplan.spec.failure import WontStartError
-from kvplan.spec.releases import KNOWN_RELEASES, find_release
 from kvplan.spec.resolve import resolve
 
 
@@ -48,7 +47,7 @@ def _span(fractions: list[float]) -> str:
 
 
 def upgrade_advice(question: Question, launched: Launched) -> Iterator[str]:
-    if release := _first_release(question, lambda newer: not problems(newer, launched)):
+    if release := first_release(question, lambda newer: not problems(newer, launched)):
         yield f"These flags pass every bound on SGLang {release}, unchanged."
 
 
@@ -58,7 +57,7 @@ def last_resorts(question: Question, launched: Launched) -> Iterator[str]:
         mended = replace(question, scenario=replace(question.scenario, faults=()))
         if repairs(mended, launched):
             yield "An upgrade helps: no published release has this fault."
-    elif release := _first_release(question, lambda newer: bool(repairs(newer, launched))):
+    elif release := first_release(question, lambda newer: bool(repairs(newer, launched))):
         yield f"An upgrade helps: on SGLang {release} there are safe flags."
     for factor in (2, 4, 8, 16):
         wider = launched
@@ -71,13 +70,3 @@ def last_resorts(question: Question, launched: Launched) -> Iterator[str]:
             break
     for phrase, _ in narrower_limits(question, lambda narrower: bool(repairs(narrower, launched))):
         yield f"A client-side limit helps: there are safe flags for {phrase}."
-
-
-def _first_release(question: Question, works: Callable[[Question], bool]) -> str | None:
-    """The oldest later release from which on it works."""
-    first = None
-    for name in reversed(KNOWN_RELEASES[KNOWN_RELEASES.index(question.platform.release.name) + 1 :]):
-        if not works(replace(question, platform=replace(question.platform, release=find_release(name)))):
-            break
-        first = name
-    return first

@@ -53,7 +53,7 @@ def _targets(climber: Climber, chosen: Trial, gpus: int, metrics: Metrics) -> It
         if share > UTILISATION:
             more = " Leave out --gpus to find how many it needs." if scenario.workload.rate else ""
             yield (
-                f"No plan on {gpus} GPUs carries this load with room to spare: it is {share:.0%} of what"
+                f"No plan on {gpus} GPUs carries this load comfortably: it is {share:.0%} of what"
                 f" this one, the fastest, serves ({chosen.output_tok_s:,.0f} tok/s).{more}"
             )
         elif scenario.gpus is None and scenario.workload.rate:

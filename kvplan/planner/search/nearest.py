@@ -1,15 +1,16 @@
 """When nothing is safe: the limit that binds, the nearest plan, and what would help."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from kvplan._units import format_bytes
 from kvplan.planner.answer import Answer, Bound
 from kvplan.planner.bounds import broken
 from kvplan.planner.judge import judge, to_answer, wont_start_answer
-from kvplan.planner.narrow import narrower_limits
 from kvplan.planner.question import Question
 from kvplan.planner.search.provision import Provisioner
 from kvplan.planner.search.space import Choice, server_sizes, space_for
+from kvplan.planner.what_if import first_release, narrower_limits
 from kvplan.spec.failure import WontStartError
 from kvplan.spec.flags import Flags
 from kvplan.spec.server import Server, Tier
@@ -32,8 +33,18 @@ def nothing_is_safe(question: Question, gpus: int) -> Answer:
     binding = max(broken(judgement.bounds, question.scenario.no_retraction), key=_overload, default=None)
     limit = f" The binding limit is {binding.label}: {_amounts(binding)}." if binding else ""
     notes = [f"No flags are safe on {gpus} GPUs; this is the nearest plan.{limit}", *enough]
+    notes += _other_ways(question, gpus)
     notes += [f"A client-side limit helps: there are safe flags for {phrase}." for phrase, _ in narrower]
     return replace(answer, setup=replace(answer.setup, gpus=gpus), notes=(*notes, *answer.notes))
+
+
+def _other_ways(question: Question, gpus: int) -> Iterator[str]:
+    if release := first_release(question, lambda newer: _is_safe_on(newer, gpus)):
+        yield f"An upgrade helps: on SGLang {release} there are safe flags."
+    scenario = question.scenario
+    as_decode = replace(question, scenario=replace(scenario, role="decode"))
+    if scenario.host_ratio and scenario.role != "decode" and _is_safe_on(as_decode, gpus):
+        yield "As a decode server (--role decode), these GPUs have safe flags at this ratio."
 
 
 def _leanest(question: Question, gpus: int) -> list[Choice]:

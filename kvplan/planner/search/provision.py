@@ -150,7 +150,7 @@ class Provisioner:
         env = self._envelope(server)
         settings = replace(server.settings, **self._reserve(choice, env))
 
-        def too_many(rows: int) -> bool:
+        def failing(rows: int) -> set[str]:
             flags = self._with_rows(server.flags, rows)
             trial = replace(
                 settings,
@@ -159,7 +159,12 @@ class Provisioner:
             )
             capacity = capacity_for(trial, env.release, env.pool_tokens)
             bounds = token_bounds(replace(env, settings=trial, capacity=capacity))
-            return bool(broken(bounds, choice.guard != "retraction"))
+            return {bound.label for bound in broken(bounds, choice.guard != "retraction")}
+
+        regardless = failing(1)
+
+        def too_many(rows: int) -> bool:
+            return not failing(rows) <= regardless
 
         return max(bisect_left(range(1, wanted), True, key=too_many), 1) if too_many(wanted) else wanted
 

@@ -1,9 +1,10 @@
-"""How far the limits must shrink before something is safe."""
+"""What would make a question answerable: narrower limits, or a later release."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from kvplan.planner.question import Question
+from kvplan.spec.releases import KNOWN_RELEASES, find_release
 
 _PRECISION = 0.03  # each trial may be a whole search
 
@@ -34,6 +35,16 @@ def narrower_limits(question: Question, works: Callable[[Question], bool]) -> It
                 break
             low, high = (middle, high) if works(narrowed(**{name: middle})) else (low, middle)
         yield phrase.format(low), narrowed(**{name: low})
+
+
+def first_release(question: Question, works: Callable[[Question], bool]) -> str | None:
+    """The oldest later release from which on it works."""
+    first = None
+    for name in reversed(KNOWN_RELEASES[KNOWN_RELEASES.index(question.platform.release.name) + 1 :]):
+        if not works(replace(question, platform=replace(question.platform, release=find_release(name)))):
+            break
+        first = name
+    return first
 
 
 def _two_digits(value: int) -> int:
