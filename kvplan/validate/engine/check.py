@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from kvplan._errors import InputError
 from kvplan._files import AnyPath
 from kvplan.spec.server import Deployment
-from kvplan.validate.checks import Check
+from kvplan.validate.checks import Check, Value
 from kvplan.validate.engine.convert import scaled_down
 from kvplan.validate.engine.environment import engine_release
 from kvplan.validate.engine.recorder.job import Json
 from kvplan.validate.engine.recording import Progress, try_to_record
 from kvplan.validate.engine.scenarios import random_scenarios
 from kvplan.validate.engine.schema import complete, driver_for
+from kvplan.validate.replay import first_difference, replay
 from kvplan.workload.traffic import Traffic
 
 DEFAULT_SCENARIOS = 10
@@ -66,10 +67,20 @@ def _record(
 
 
 def check_recording(recording: Json, device: str) -> Check:
-    from kvplan.validate.replay import first_difference, replay
-
     name, simulated = recording["description"], replay(recording)
     if difference := first_difference(recording, simulated):
-        return Check(name, "failed", device, detail=str(difference))
-    steps = (run["outcome"]["totals"]["steps"] for run in (simulated, recording))
-    return Check(name, "passed", device, *steps, unit="steps")
+        return Check(
+            name,
+            "failed",
+            device,
+            _cell(difference.simulated),
+            _cell(difference.recorded),
+            "",
+            str(difference),
+        )
+    predicted, measured = (len(run["steps"]["mode"]) for run in (simulated, recording))
+    return Check(name, "passed", device, predicted, measured, "steps")
+
+
+def _cell(value: object) -> Value:
+    return value if isinstance(value, int | float | str) else None

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import islice
 from typing import Final
 
@@ -26,6 +26,8 @@ _SAME_NAME: Final = (
     "num_reserved_decode_tokens",
 )
 _SWITCHES: Final = ("disable_radix_cache", "enable_mixed_chunk", "enable_streaming_session")
+_HISPARSE_KEYS: Final = ("top_k", "device_buffer_size", "host_to_device_ratio")
+_SPECULATION_KEYS: Final = ("algorithm", "num_steps", "eagle_topk", "num_draft_tokens")
 _HISPARSE_PAGE: Final = 64  # the stand-in DSA model's
 
 # The size of a plan once scaled down: about a thousand steps, which record in a few seconds.
@@ -73,10 +75,11 @@ def _settings(flags: Flags) -> Json:
         settings["disaggregation_decode_extra_slots"] = flags.decode_extra_slots
         settings["disaggregation_decode_retraction_backup"] = flags.decode_retraction_backup
     if flags.hisparse:
-        settings |= {"enable_hisparse": True, "hisparse_config": json.dumps(asdict(flags.hisparse))}
+        config = {name: getattr(flags.hisparse, name) for name in _HISPARSE_KEYS}
+        settings |= {"enable_hisparse": True, "hisparse_config": json.dumps(config)}
         settings["page_size"] = flags.page_size or _HISPARSE_PAGE
     if flags.speculation:
-        settings |= {f"speculative_{name}": value for name, value in asdict(flags.speculation).items()}
+        settings |= {f"speculative_{name}": getattr(flags.speculation, name) for name in _SPECULATION_KEYS}
     return {name: value for name, value in settings.items() if value is not None}
 
 
@@ -111,14 +114,15 @@ def scaled_down(server: Server, traffic: Traffic, overlap: bool = True) -> Json:
     ratio = settings.hisparse.host_to_device_ratio if settings.hisparse else 1
     mean_tokens = sum(request.input_tokens + request.output_tokens for request in first) // len(first)
     held = min(capacity.max_running_requests, capacity.max_total_num_tokens * ratio // mean_tokens)
-    fewer = max(ceil_div(held, _HELD_AT_ONCE), 1)
+    has_sessions = any(request.session is not None for request in first)  # they all stay in the pool
+    fewer = max(held // len(first) if has_sessions else ceil_div(held, _HELD_AT_ONCE), 1)
     requests = [_shrink(request, shorter) for request in first]
     flags = _shrink_flags(server, shorter, fewer, requests)
     return scenario_of(
         replace(flags, disable_overlap_schedule=not (overlap and settings.overlap_schedule)),
         requests,
         transfer_steps=(0, 3, 1, 7) if settings.role != "unified" or settings.hisparse else (),
-        description=f"{settings.role} server at 1/{shorter} of the lengths and 1/{fewer} of the requests",
+        description=f"the plan's {settings.role} server, scaled down {shorter * fewer:,} times",
     )
 
 

@@ -97,6 +97,8 @@ def _problem(job: Json, release: str) -> str | None:
     width = settings.get("speculative_num_draft_tokens", 0)
     if "speculation" in used and job.get("accept_length") not in range(1, width + 1):
         return "speculation needs a whole accept_length, from 1 to speculative_num_draft_tokens"
+    if "speculation" in used and (settings["speculative_eagle_topk"] > 1 or "hisparse" in used):
+        return "the stand-in for speculation drafts a single chain, without HiSparse"
     if "attention dp" in used and (settings["attn_dp_size"] != 2 or "peer_requests" not in job):
         return "attention DP needs exactly two ranks, and peer_requests for the second"
     if not 0 < len(job["requests"]) <= VOCAB_SIZE - FIRST_REQUEST_TOKEN:
