@@ -17,6 +17,7 @@ from kvplan.sim.steptime.steps import default_accept_length
 from kvplan.spec.failure import Failure
 from kvplan.spec.flags import Flags
 from kvplan.spec.launch.command import router_command, to_argv, to_command, to_env
+from kvplan.spec.profile_scope import profile_warning
 from kvplan.spec.releases import Release
 from kvplan.spec.server import Deployment
 from kvplan.workload.traffic import Limits, Traffic
@@ -60,6 +61,7 @@ def to_answer(kind: Kind, question: Question, judgement: Judgement) -> Answer:
     launched = launched_of(deployment)
     requests = len(judgement.traffic.requests)
     gpus = question.scenario.gpus or gpus_of(launched)
+    unfit = filter(None, (profile_warning(tier.server) for tier in deployment.tiers))
     return Answer(
         kind=kind,
         verdict=judgement.verdict,
@@ -74,7 +76,7 @@ def to_answer(kind: Kind, question: Question, judgement: Judgement) -> Answer:
         latency_error=dict(MEASURED_ERROR),
         notes=tuple(notes(deployment, judgement.traffic, run.metrics)),
         conditions=tuple(conditions(deployment, question.limits)),
-        warnings=tuple(dict.fromkeys(question.warnings + judgement.traffic.warnings)),
+        warnings=tuple(dict.fromkeys((*question.warnings, *judgement.traffic.warnings, *unfit))),
         timeline=run.timeline,
     )
 
