@@ -51,10 +51,14 @@ def read_scenario(path: AnyPath) -> Scenario:
 
 
 def _parse(text: str) -> Table:
+    if not text.strip():
+        raise InputError("the file is empty.")
     if _DOTTED_KEY.search(text):
         raise InputError(f"a key has over {_MAX_KEY_PARTS} parts.")
     try:
-        return tomllib.loads(text)
+        document = tomllib.loads(text.replace("\u00a0", " "))  # as pasted from a web page
+        repr(document)  # fails as the messages that quote a value would
+        return document
     except tomllib.TOMLDecodeError as error:
         advice = 'Text needs plain quotes, as in input = "4k"; a Windows path needs single ones.'
         raise InputError(f"not valid TOML: {error}. {advice}") from None
@@ -64,7 +68,7 @@ def _parse(text: str) -> Table:
 
 def _scenario(document: Table, folder: str) -> Scenario:
     version = document.get("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION or isinstance(version, bool):
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)) or isinstance(version, bool):
         raise InputError(f"format_version is {_show(version)}, and this kvplan reads {FORMAT_VERSION}.")
     traffic_keys = _types(Workload)
     top = _known(document, ["format_version", *_types(Scenario), *traffic_keys], "")
@@ -229,4 +233,4 @@ def _beside(folder: str, path: str, *, if_exists: bool = False) -> str:
 def _show(value: Any) -> str:
     if isinstance(value, dict | list):
         return "a table" if isinstance(value, dict) else "a list"
-    return "a huge number" if isinstance(value, int) and abs(value) > 1e30 else repr(value)[:60]
+    return repr(value)[:60]

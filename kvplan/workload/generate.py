@@ -161,7 +161,13 @@ def _warnings(workload: Workload, classes: Sequence[_Class], count: int) -> list
         for side, lengths, limit in zip(
             ("input", "output"), (kind.input, kind.output), stated_limits(workload), strict=True
         ):
-            if isinstance(lengths, Lognormal) and lengths.open_ended and limit is None:
+            if not isinstance(lengths, Lognormal) or not lengths.open_ended:
+                continue
+            if limit is not None and lengths.share_cut() >= 0.001:
+                warnings.append(
+                    f"--max-{side} cuts {lengths.share_cut():.1%} of the {side}s to {limit:,} tokens."
+                )
+            elif limit is None:
                 warnings.append(
                     f"{kind.name}{side} has no max, so it is cut at its 99.9th percentile, "
                     f"{lengths.longest:,} tokens. Give max, or --max-{side}."

@@ -39,6 +39,10 @@ class Lognormal:
     longest: int
     open_ended: bool  # the user named no maximum
 
+    def share_cut(self) -> float:
+        """Of the draws, those that would be longer than `longest`."""
+        return math.erfc(math.log(self.longest / self.median) / self.sigma / math.sqrt(2)) / 2
+
     def quantiles(self, shares: Iterable[float]) -> list[int]:
         from statistics import NormalDist
 
@@ -53,7 +57,7 @@ Lengths = Uniform | Lognormal
 def parse_length(value: str | int, what: str, least: int = 1) -> int:
     tokens = parse_tokens(value, what)
     if not least <= tokens <= MAX_TOKENS:
-        raise InputError(f"{what} cannot be {value!r}. Give from {least} to {MAX_TOKENS:,} tokens.")
+        raise InputError(f"{what} cannot be {value}. Give from {least} to {MAX_TOKENS:,} tokens.")
     return tokens
 
 

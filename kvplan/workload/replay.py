@@ -23,7 +23,7 @@ from kvplan.workload.workload import Workload
 
 def trace_traffic(workload: Workload) -> Traffic:
     trace, name = _read(workload)
-    warnings = list(trace.warnings)
+    warnings = [*trace.warnings, *(f"{name}, {warning}" for warning in trace.row_warnings)]
     table = _fill_outputs(trace, workload, name, warnings)
     if workload.requests is not None and workload.requests < len(table):
         table = table[: workload.requests]
@@ -137,8 +137,8 @@ def _limits(table: RequestTable, workload: Workload, name: str, *, exact: bool) 
     if max_input is not None and longest > max_input:
         count = sum(tokens > max_input for tokens in table.column("input_tokens"))
         raise InputError(
-            f"{name} has {count:,} of {len(table):,} prompts above --max-input {max_input:,}. A verdict covers "
-            f"only traffic within the limits: raise --max-input to {longest:,}, or remove those requests."
+            f"{name} has {count:,} of {len(table):,} prompts above --max-input {max_input:,}. A verdict "
+            f"covers only traffic within the limits: raise --max-input to {longest:,}, or remove them."
         )
     longest_output = max(table.column("output_tokens"))
     max_output = max_output or max(longest_output, max(table.values("max_new_tokens")) if exact else 0)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Final, NamedTuple
 
 from kvplan._errors import InputError, did_you_mean
@@ -60,6 +61,7 @@ class Choices:
     run: int | None = None
 
 
+@lru_cache(maxsize=4096)
 def simplify(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 

@@ -80,8 +80,7 @@ def read_delimited(header: Header, lines: Iterable[str], choices: Choices) -> Tr
         kept = [
             (line, cells)
             for line, cells in batch
-            if (len(cells) == width and cells[at].isdigit() and cells[0][:1] != "#")
-            or _is_request(line, cells, header, needed, rows)
+            if (len(cells) == width and cells[at].isdigit()) or _is_request(line, cells, header, needed, rows)
         ]
         skipped += len(batch) - len(kept)
         if skipped > MAX_BLANK_LINES + 2 * len(rows):
@@ -112,10 +111,10 @@ def _is_request(line: int, cells: list[str], header: Header, needed: int, rows: 
     """Judges an unusual row, and pads it to the header's width."""
     if _RULE.fullmatch("".join(cells).strip()) and (not rows or not "".join(cells).strip()):
         return False
-    if cells[0].startswith("#"):
-        rows.note(line, "A comment is skipped")
-        return False
     width = len(header.names)
+    if cells[0].startswith(("# ", "```")) or (cells[0].startswith("#") and len(cells) < needed):
+        rows.note(line, "a comment is skipped")
+        return False
     if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
         raise BadLine(line, f"it has {len(cells)} cells, where the header has {width}. Correct or remove it.")
     cells += [""] * (width - len(cells))

@@ -23,16 +23,18 @@ _PARTS_WITH_TEXT: Final = ("messages", "content", "contents", "text", "prompt", 
 _BYTES_PER_TOKEN: Final = 4
 
 
-def read_jsonl(line: int, first: Record, records: Records, choices: Choices) -> Trace:
-    """`records` begins with `first`, which is on `line`."""
-    names = field_names(first)
+def read_jsonl(sample: list[tuple[int, Record]], records: Records, choices: Choices) -> Trace:
+    """`records` begins with those of `sample`."""
+    line = sample[0][0]
+    names = list(dict.fromkeys(name for _, record in sample for name in field_names(record)))
+    keys = {name.lower() for name in names}
     form = find_format(names, Format("JSONL"))
     columns = find_columns(names, form, choices.names)
-    has_text = "input" not in columns and not lowered(first).keys().isdisjoint((*_TEXT_FIELDS, "turns"))
-    is_aiperf = has_text or "input_length" in lowered(first)
+    has_text = "input" not in columns and not keys.isdisjoint((*_TEXT_FIELDS, "turns"))
+    is_aiperf = has_text or "input_length" in keys
     if is_aiperf and form.name in ("JSONL", "Mooncake") and not choices.names:
         form = form if form.name == "Mooncake" else AIPERF
-        # Every field but the input is optional, so the first record need not show them all.
+        # Every field but the input is optional, so the sample need not show them all.
         rows = Rows(form, _AIPERF_COLUMNS | columns, choices)
         return _read(rows, _AIPERF_COLUMNS | columns, records, turns=True)
     require_columns(line, names, columns, choices.names)
@@ -67,7 +69,7 @@ def _turns(line: int, record: Record, rows: Rows) -> Iterator[tuple[int, Record]
 
 def _with_lengths(line: int, turn: Record, rows: Rows) -> Record:
     if turn.get("input_length") is None and (size := sum(_text_bytes(turn.get(key)) for key in _TEXT_FIELDS)):
-        rows.note(line, f"Text has no token count, so one is estimated at {_BYTES_PER_TOKEN} bytes a token")
+        rows.note(line, f"text has no token count, so one is estimated at {_BYTES_PER_TOKEN} bytes a token")
         turn["input_length"] = ceil_div(size, _BYTES_PER_TOKEN)
     if turn.get("output_length") is None:
         payload = lowered(turn.get("payload"))

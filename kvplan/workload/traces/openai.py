@@ -43,16 +43,16 @@ def _requests(records: Records, rows: Rows) -> Iterator[Served]:
         elif usage:
             yield _served(line, body, usage)
         elif body.get("error") or lowered(record).get("error"):
-            rows.note(line, "A request that ended in an error is left out")
+            rows.note(line, "a request that ended in an error is left out")
         elif is_openai(record):
-            rows.note(line, "A response without usage is left out")
+            rows.note(line, "a response without usage is left out")
         else:
             raise BadLine(line, "usage is missing. Fill it in, or remove the row.")
     for last in streams.values():
         if isinstance(last, Served):
             yield last
         else:
-            rows.note(last, "A stream sent without stream_options.include_usage is left out")
+            rows.note(last, "a stream sent without stream_options.include_usage is left out")
 
 
 def _served(line: int, body: Record, usage: Record) -> Served:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from typing import Final
 
 from kvplan._errors import InputError
@@ -29,6 +29,7 @@ from kvplan.workload.traces.trace import (
 )
 
 _MAX_TITLE_LINES: Final = 50
+_SAMPLE_RECORDS: Final = 20  # the first alone may lack a field
 _JSON_START: Final = re.compile(r"\s*(data:\s*)?(\{|\[\s*(\{|\]|$))")
 _SERVER_LINE: Final = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
 
@@ -71,7 +72,8 @@ def _read(lines: Iterator[str], choices: Choices) -> Trace:
         if not text.strip(" \t,;"):
             continue
         in_server_log = in_server_log or _SERVER_LINE.match(text) is not None
-        if in_server_log or sglang_log.is_log_event(text) or len(above) == _MAX_TITLE_LINES:
+        is_event = not choices.names and sglang_log.is_log_event(text)
+        if in_server_log or is_event or len(above) == _MAX_TITLE_LINES:
             if trace := sglang_log.read_log(enumerate(chain([text], lines), line), choices):
                 return trace
             break
@@ -108,9 +110,13 @@ def _read_records(line: int, text: str, rest: Iterator[str], choices: Choices) -
     line, first = next(remaining, (line, None))
     if first is None:
         raise Unusable("holds no requests.")
-    records = chain([(line, first)], remaining)
     if native.is_native(first):
         return native.read_native(line, first, remaining)
+    sample = [
+        (line, first),
+        *islice(remaining, 0 if sglang_benchmark.is_benchmark(first) else _SAMPLE_RECORDS),
+    ]
+    records = chain(sample, remaining)
     if not choices.names:
         if sglang_benchmark.is_benchmark(first):
             return sglang_benchmark.read_benchmark(records, choices)
@@ -118,9 +124,9 @@ def _read_records(line: int, text: str, rest: Iterator[str], choices: Choices) -
             return sglang_log.read_metrics_export(records, choices)
         if openai.is_usage_bucket(first):
             raise openai.refuse_usage_buckets(records)
-        if openai.is_openai(first):
+        if any(openai.is_openai(record) for _, record in sample):
             return openai.read_openai(records, choices)
-    return read_jsonl(line, first, records, choices)
+    return read_jsonl(sample, records, choices)
 
 
 def _not_a_trace(lines: list[Header], in_server_log: bool, choices: Choices) -> Exception:

@@ -36,8 +36,10 @@ def decode(line: int, text: str, start: int = 0) -> tuple[Record, int]:
 
 def read_records(line: int, first: str, rest: Iterator[str]) -> Iterator[tuple[int, Record]]:
     """`first` is the text of `line`."""
-    one_a_line = first.strip(" \t,").endswith("}") or first.lstrip().startswith("data:")
-    records = _by_line(line, chain([first], rest)) if one_a_line else _in_text(line, _join(line, first, rest))
+    below = list(islice(rest, 3))
+    rest = chain(below, rest)
+    spread = _spans_lines(first.strip(), next((text for text in below if text.strip()), ""))
+    records = _in_text(line, _join(line, first, rest)) if spread else _by_line(line, chain([first], rest))
     head = list(islice(records, 2))
     if len(head) == 1:
         line, only = head[0]
@@ -45,6 +47,12 @@ def read_records(line: int, first: str, rest: Iterator[str]) -> Iterator[tuple[i
             if isinstance(items := only.get(key), list) and all(isinstance(item, dict) for item in items):
                 return ((line, item) for item in items)
     return chain(head, records)
+
+
+def _spans_lines(first: str, second: str) -> bool:
+    if first.endswith("}") or first.startswith("data:"):
+        return False
+    return not (first[0] == second[:1] == "{") or first.endswith("[")  # else it is a damaged first record
 
 
 def _by_line(first_line: int, lines: Iterable[str]) -> Iterator[tuple[int, Record]]:
@@ -57,7 +65,7 @@ def _by_line(first_line: int, lines: Iterable[str]) -> Iterator[tuple[int, Recor
                 yield from _in_text(line, text[end:])
             continue
         text = text.strip().removeprefix("data:").strip()  # a saved stream of server-sent events
-        if text and text != "[DONE]" and not text.startswith(("#", "//", "event:")):
+        if text and text != "[DONE]" and not text.startswith(("#", "//", "```", "event:")):
             if _BETWEEN.fullmatch(text) and "[" in text:
                 raise BadLine(line, "it holds a list, where a JSON object is needed. Remove it.")
             yield from _in_text(line, text)

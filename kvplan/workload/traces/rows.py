@@ -3,20 +3,18 @@
 from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from itertools import islice
 from operator import ge, le
 from typing import Any, Final
 
-from kvplan._units import ceil_div
-from kvplan.workload.prefixes import ID_BYTES, block_prefixes, conversation_prefixes
+from kvplan.workload.prefixes import block_prefixes, conversation_prefixes
 from kvplan.workload.table import MAX_REQUESTS, MAX_TIME_NS, RequestTable, take
+from kvplan.workload.traces.blocks import find_block_tokens
 from kvplan.workload.traces.columns import Choices, Format
 from kvplan.workload.traces.numbers import NumberColumn, TokenColumn, is_blank
 from kvplan.workload.traces.times import US_PER_UNIT, TimeColumn, unit_in_name
 from kvplan.workload.traces.trace import BadLine, Trace, Unusable, quote
 
-_USUAL_BLOCK_TOKENS: Final = (512, 256, 128, 64, 32, 16, 1024, 2048, 4096, 8, 4, 2, 1)
 _IMPLAUSIBLE_RATE: Final = 10_000  # requests a second
 _OPEN: Final = -1  # an output that the file does not give
 
@@ -72,7 +70,7 @@ class Rows:
             columns["time"] = self._all_times()
         self._drop_failed()
         if not len(self):
-            raise Unusable(" ".join(["holds no requests.", *self._warnings()]))
+            raise Unusable(" See ".join(["holds no requests.", *self._row_warnings()]))
         if timed:
             self._sort()
         needs_output = self._settle_outputs()
@@ -84,15 +82,15 @@ class Rows:
             requests=RequestTable(len(self), fields),
             timed=timed,
             needs_output=needs_output,
-            warnings=tuple(self._warnings()),
+            warnings=tuple(self.warnings),
+            row_warnings=tuple(self._row_warnings()),
         )
 
-    def _warnings(self) -> list[str]:
-        noted = [
-            f"{message} (line {line})." if count == 1 else f"{message} ({count:,} in all, from line {line})."
+    def _row_warnings(self) -> list[str]:
+        return [
+            f"line {line}: {message}{f' ({count:,} such in all)' if count > 1 else ''}."
             for message, (line, count) in self._noted.items()
         ]
-        return self.warnings + noted
 
     def _outputs(self, lines: Sequence[int], cells: Sequence[Any]) -> "array[int]":
         if None not in cells:
@@ -112,20 +110,22 @@ class Rows:
         if isinstance(ids, bytes):
             return ids
         if isinstance(ids, str):  # a list in a CSV cell
-            words = ids.translate(str.maketrans("[],;|\"'", " " * 7)).split()
-            ids = [int(word) if word.isdecimal() and len(word) < 19 else word for word in words]
+            ids = ids.translate(str.maketrans("[],;|\"'", " " * 7)).split()
         if ids is None or ids == []:
             return None
         if isinstance(ids, list):
-            with suppress(TypeError, OverflowError):
+            try:
                 return array("q", ids).tobytes()
-            if all(isinstance(each, int | str) for each in ids):
-                return array("q", map(self._id_number, ids)).tobytes()
+            except (TypeError, OverflowError):
+                if all(isinstance(each, int | float | str) for each in ids):
+                    return array("q", map(self._id_number, ids)).tobytes()
         raise BadLine(line, "hash_ids is not a list of block ids, such as [0, 1, 2]. Correct it.")
 
-    def _id_number(self, block: int | str) -> int:
-        if isinstance(block, int) and -(2**62) < block < 2**63:
-            return block
+    def _id_number(self, block: float | str) -> int:
+        if isinstance(block, str) and block.isdecimal() and len(block) < 19:
+            return int(block)
+        if not isinstance(block, str) and -(2**62) < block < 2**63 and block % 1 == 0:
+            return int(block)
         return self._id_numbers.setdefault(str(block), len(self._id_numbers) - 2**63)
 
     def _label(self, line: int, cell: Any) -> str | None:
@@ -159,7 +159,7 @@ class Rows:
                 line = self._columns["line"][row]
                 if not self.optional:
                     raise BadLine(line, f"{self.names['time']} is missing. Fill it in, or remove the row.")
-                self.note(line, "A request without a time is sent at the start")
+                self.note(line, "a request without a time is sent at the start")
                 latest[session] = start
             times.append(latest[session])
         return times
@@ -175,7 +175,7 @@ class Rows:
                 if outputs[row] and inputs[row]:
                     kept.append(row)
                 else:
-                    self.note(line, "A request of no tokens has failed, and is left out")
+                    self.note(line, "a request of no tokens has failed, and is left out")
             self._keep(kept)
         elif 0 in inputs:
             problem = f"{self.names['input']} is 0, but a prompt has at least one token. Remove the row."
@@ -192,7 +192,7 @@ class Rows:
         for row, tokens in enumerate(outputs):
             if tokens == 0:
                 self.note(
-                    lines[row], "An output of no tokens counts as one token, which prefill always makes"
+                    lines[row], "an output of no tokens counts as one token, which prefill always makes"
                 )
             if tokens <= 0:
                 outputs[row] = int(tokens == 0)
@@ -244,7 +244,7 @@ class Rows:
             if label is not None and left[label]:
                 numbers.setdefault(label, len(numbers))
             if delay and not follows:
-                self.note(self._columns["line"][row], "A delay that follows no earlier turn is ignored")
+                self.note(self._columns["line"][row], "a delay that follows no earlier turn is ignored")
             if follows and "hash_ids" in self._columns:  # its new tokens follow the session's history
                 self._columns["hash_ids"][row] = None
             sessions.append(numbers.get(label))
@@ -256,40 +256,13 @@ class Rows:
         inputs = self._columns["input"]
         if any(self._columns.get("hash_ids", ())):
             blocks = [ids or b"" for ids in self._columns["hash_ids"]]
-            return {"prefix": block_prefixes(blocks, inputs, self._block_tokens(blocks))}
+            size = self.choices.block_tokens or find_block_tokens(
+                self._columns["line"], inputs, blocks, self.warnings
+            )
+            return {"prefix": block_prefixes(blocks, inputs, size)}
         if any(self._columns.get("conversation", ())):
             self.warnings.append(
                 "Each prompt is taken to begin with the previous prompt of its conversation."
             )
             return {"prefix": conversation_prefixes(self._columns["conversation"], inputs)}
         return {}
-
-    def _block_tokens(self, blocks: Sequence[bytes]) -> int:
-        """The file does not say, but few sizes fit every row. A partial block may or may not have an id."""
-        if self.choices.block_tokens:
-            return self.choices.block_tokens
-        rows = [
-            (line, tokens, len(ids) // ID_BYTES)
-            for line, tokens, ids in zip(self._columns["line"], self._columns["input"], blocks, strict=True)
-            if ids
-        ]
-
-        def fits(size: int, tokens: int, count: int) -> bool:
-            return tokens // size <= count <= ceil_div(tokens, size)
-
-        _, longest, its_count = max(rows, key=lambda row: row[2])
-        sizes = (*_USUAL_BLOCK_TOKENS, max(1, round(longest / its_count)), ceil_div(longest, its_count))
-        for size in sizes:
-            if all(fits(size, tokens, count) for _, tokens, count in rows):
-                if size != sizes[0]:
-                    self.warnings.append(
-                        f"Judging by their number, each of hash_ids stands for {size} tokens."
-                    )
-                return size
-        size = max(sizes, key=lambda size: sum(fits(size, tokens, count) for _, tokens, count in rows[:1000]))
-        line, tokens, count = next(row for row in rows if not fits(size, *row[1:]))
-        raise BadLine(
-            line,
-            f"hash_ids has {count:,} ids for {tokens:,} tokens, which does not fit blocks of {size}, and no "
-            f"other size fits every row. Correct it, or state the size: --columns block_tokens={size}.",
-        )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, repeat
 from typing import Any, Final
@@ -49,6 +50,9 @@ def _choose_run(records: Records, choices: Choices, rows: Rows) -> tuple[int, Re
 
 def _number(line: int, run: Record, key: str, least: float, most: float) -> float:
     value = run.get(key)
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:
         raise BadLine(line, f"{key} is {quote(value)}, where a number from {least:g} to {most:g} is needed.")
     return value

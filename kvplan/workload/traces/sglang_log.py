@@ -15,7 +15,7 @@ from kvplan.workload.traces.served import Served, served_trace
 from kvplan.workload.traces.trace import MAX_BLANK_LINES, BadLine, Trace
 
 _EVENT: Final = re.compile(
-    r'(?P<json>\{(?=.{0,400}?"event": ?"request\.|"timestamp": ?"[^"]{0,40}", ?"ev))'
+    r'(?P<json>\{(?=.{0,400}?"event": ?"request\.))'
     r"|(?P<received>Receive: obj=)|(?P<finished>Finish: obj=)|(?P<stats>Req ?Time ?Stats\()"
 )
 _MAX_EVENT_COLUMN: Final = 600  # past a container's and a logger's prefixes, but not deep into a prompt
@@ -85,7 +85,7 @@ class _Log:
             arrival = time - latency if isinstance(latency, int | float) and 0 <= latency < 1e7 else time
         prompt = meta.get("prompt_tokens")
         if prompt is None and (meta.get("type") == "abort" or "abort" in str(meta.get("finish_reason"))):
-            self.rows.note(line, "An aborted request without lengths is left out")
+            self.rows.note(line, "an aborted request without lengths is left out")
             return
         output = meta.get("completion_tokens", 0 if meta.get("finish_reason") else None)
         packed = None
@@ -99,7 +99,7 @@ class _Log:
         if not self.finished and self.stats:
             return served_trace(self.rows, self.stats.values())
         for line, _ in self.received.values():
-            self.rows.note(line, "A request whose end is not in the log has no lengths, and is left out")
+            self.rows.note(line, "a request whose end is not in the log has no lengths, and is left out")
         # The two clocks differ by the server's time zone, so one file uses one of them.
         if None not in self.unix_times or all(request.time is None for request in self.finished):
             pairs = zip(self.finished, self.unix_times, strict=True)

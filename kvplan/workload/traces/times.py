@@ -66,8 +66,14 @@ class TimeColumn:
     def extend(self, lines: Sequence[int], cells: Sequence[Any]) -> None:
         if self.unit is None:
             self.first = lines[0], cells[0]
-            if (isinstance(cells[0], str) and parse_moment(cells[0], "mdy") is not None) or not looks_like_number(cells[0]):
+            if isinstance(cells[0], str) and any(parse_moment(cells[0], order) for order in _DATE_ORDERS):
                 self.unit = "date"
+            elif not looks_like_number(cells[0]):
+                raise BadLine(
+                    lines[0],
+                    f"{self.name} is {quote(cells[0])}, neither a number nor a date with a time of day, "
+                    "such as 2024-05-31 18:15:46.68. Correct it, or remove the row.",
+                )
         if self.unit == "date":
             self._extend_dates(lines, cells)
         else:
@@ -115,7 +121,9 @@ class TimeColumn:
                 f"{self.name} is {quote(cell)}, and nothing gives its unit of time: seconds or "
                 "milliseconds? Add --time-unit s or --time-unit ms (or us, ns, min, h, days).",
             )
-        if unix not in (None, unit) and unit_in_name(self.name) is None:
+        if unix is not None and unix != unit and unit_in_name(self.name) is None:
+            if US_PER_UNIT[unix] < US_PER_UNIT[unit] and earliest * US_PER_UNIT[unit] > _MAX_US:
+                return unix
             raise BadLine(
                 line,
                 f"{self.name} is {quote(cell)}, which looks like Unix time in {unix}, but this format's "

@@ -24,13 +24,18 @@ class Trace:
     ignore_eos: bool = False
     needs_output: str | None = None  # the error to raise unless --output fills the open outputs
     warnings: tuple[str, ...] = ()
+    row_warnings: tuple[str, ...] = ()  # each begins "line 3: ", to follow the file's name
 
 
 class BadLine(Exception):
     """The reader's caller adds the file's name."""
 
     def __init__(self, line: int, problem: str) -> None:
-        super().__init__(f"line {line}: {problem}")
+        if not problem.isprintable():  # a column's name may hold a terminal's control codes
+            problem = "".join(char if char.isprintable() else "?" for char in problem)
+        super().__init__(
+            f"line {line}: {problem if len(problem) < 1000 else problem[:400] + '...' + problem[-400:]}"
+        )
 
 
 class Unusable(Exception):
