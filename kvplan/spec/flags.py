@@ -86,5 +86,5 @@ class Flags:
     other_argv: tuple[str, ...] = ()  # every flag without a field above, kept for the fix
     unmodelled: tuple[str, ...] = ()  # the names of those that touch memory; they rule out `safe`
     # They stop the server from starting. What they meant is in the fields above, and `to_argv` spells it
-    # as the release wants, so a fix begins with `replace(flags, refused=())`.
+    # as the release wants, so a fix begins with `without_unmodelled`, which clears them.
     refused: tuple[Refusal, ...] = ()

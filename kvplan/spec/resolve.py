@@ -81,7 +81,7 @@ def _budgets(flags: Flags, platform: Platform, backend: str) -> dict[str, Any]:
         max_prefill_tokens = max(max_prefill_tokens, chunk)
 
     budgeted = graphs.wants_prefill_graphs(flags, platform)
-    prefill_graphs = budgeted and not (backend == "trtllm_mla" and release.reserve_follows_role)
+    prefill_graphs = budgeted and backend != "trtllm_mla"
     fraction = flags.mem_fraction_static
     if fraction is None:
         reserved = prefill_graphs if release.fraction_sees_final_settings else budgeted

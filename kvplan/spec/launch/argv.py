@@ -18,7 +18,7 @@ from kvplan.spec.launch.placeholders import (
     open_names,
     require_value,
 )
-from kvplan.spec.launch.tokens import Given, split_flags
+from kvplan.spec.launch.tokens import Given, group, split_flags
 from kvplan.spec.releases import Release
 from kvplan.spec.releases.options import spelling_of
 
@@ -74,6 +74,28 @@ def parse_argv(argv: Sequence[str], env: Env | None, release: Release) -> Flags:
         other_argv=tuple(word for given in parsed.other.values() for word in _words(given)),
         unmodelled=tuple(dict.fromkeys([*_unmodelled(flags, parsed), *parsed.unmodelled])),
         refused=tuple(parsed.refused),
+    )
+
+
+def without_unmodelled(flags: Flags) -> Flags:
+    """`flags` less what `unmodelled` and `refused` list: where a fix begins."""
+    kept = [(name, values) for name, values in group(flags.other_argv) if name not in flags.unmodelled]
+    unknown = {
+        name: getattr(UNSET, name)
+        for name, wanted in FIELDS.items()
+        if wanted.known and getattr(flags, name) not in wanted.known
+    }
+    other_drafter = ("--speculative-algorithm", "--speculative-draft-model")
+    return replace(
+        flags,
+        **unknown,
+        speculation=None
+        if any(name.startswith(other_drafter) for name in flags.unmodelled)
+        else flags.speculation,
+        env=tuple(pair for pair in flags.env if pair[0] not in flags.unmodelled),
+        other_argv=tuple(word for name, values in kept for word in _words(Given(name, values))),
+        unmodelled=(),
+        refused=(),
     )
 
 

@@ -32,6 +32,14 @@ _DERIVED = re.compile(
     r"|load_balance_method|speculative_(moe_runner_backend|draft_model_(revision|quantization))|swa_full_tokens_ratio"
     r"|.*flashinfer_allreduce_fusion.*|disable_shared_experts_fusion|pp_max_micro_batch_size"
 )
+# And these, where they have the value that it would choose.
+_CHOSEN: dict[str, tuple[object, ...]] = {
+    "attention_backend": ("nsa", "dsa"),
+    "expert_distribution_recorder_buffer_size": (1000,),
+    "mamba_radix_cache_strategy": ("no_buffer", "extra_buffer", "extra_buffer_lazy"),
+    "mamba_scheduler_strategy": ("no_buffer",),
+    "moe_runner_backend": ("flashinfer_trtllm",),
+}
 
 
 def read_log(text: str) -> list[Launch]:
@@ -125,8 +133,12 @@ def _is_idle(name: str, dump: Values) -> bool:
         return not dump.get("enable_hierarchical_cache")
     if name.startswith("speculative_"):
         return not dump.get("speculative_algorithm")
-    if name == "attention_backend":
-        return dump[name] in ("nsa", "dsa")
+    if name in _CHOSEN:
+        return dump[name] in _CHOSEN[name]
+    if name == "disable_cuda_graph_padding":
+        return bool(dump.get("speculative_algorithm"))
+    if name == "decode_attention_backend":
+        return bool(dump.get("enable_hierarchical_cache"))
     if re.fullmatch(r"[nd]sa_(prefill|decode)_backend", name):  # pinned, they would bar a change of dtype
         pair = [dump.get(f"{name[:3]}_{phase}_backend") for phase in ("prefill", "decode")]
         return dump.get("kv_cache_dtype") == "bfloat16" and pair == ["flashmla_sparse", "fa3"]

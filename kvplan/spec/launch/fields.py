@@ -24,7 +24,17 @@ class Field:
 
 
 _DSA_BACKENDS = ("flashmla_sparse", "flashmla_kv", "flashmla_auto", "fa3", "tilelang", "trtllm")
-_BACKENDS = ("fa3", "flashinfer", "flashmla", "cutlass_mla", "trtllm_mla", "trtllm_mha", "nsa", "dsa")
+_BACKENDS = (
+    "fa3",
+    "flashinfer",
+    "triton",
+    "flashmla",
+    "cutlass_mla",
+    "trtllm_mla",
+    "trtllm_mha",
+    "nsa",
+    "dsa",
+)
 _MOST_GPUS = 4096
 
 # In the order in which they are printed.

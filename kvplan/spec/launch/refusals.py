@@ -147,6 +147,11 @@ def _bad_features(settings: Settings, platform: Platform, backend: str) -> Probl
             "--disaggregation-decode-retraction-backup=host_pool is only supported on a PD decode server.",
             "Drop that flag from this server.",
         )
+    if backend == "trtllm_mla" and settings.kv_cache_dtype == "fp8_e5m2":
+        yield (
+            "TensorRT-LLM MLA backend only supports kv-cache-dtype of fp8_e4m3, fp4_e2m1, bf16, or auto.",
+            "Use --kv-cache-dtype fp8_e4m3.",
+        )
     if speculation is None:
         return
     if speculation.algorithm in ("STANDALONE", "NGRAM") and settings.attn_dp_size > 1:
