@@ -114,6 +114,15 @@ def _buffers_grow(server: Server, env: Envelope) -> Iterator[tuple[str, list[Req
     """A buffer that reaches its full size takes two pages, where the decode check counted one."""
     assert env.settings.hisparse is not None
     full, longest = env.settings.hisparse.device_buffer_size, env.limits.max_input_tokens
+    # The check must pass and the growth fail: one more request leaves a page and a half for each buffer.
+    prompt = min(full - env.page - 3, longest)
+    count = min(env.rows - 1, (env.pool_tokens - env.page) // (full + env.page))
+    for fewer in (0, 1, 2):
+        filler = min(env.pool_tokens - (count - fewer) * (full + env.page // 2) - env.page // 2, longest)
+        output = min(env.output, full - prompt)
+        if min(prompt, filler, count - fewer) > 0:
+            description = f"{count - fewer:,} device buffers reach their full size in the same step."
+            yield description, [_request(filler, output), *[_request(prompt, output)] * (count - fewer)]
     for pages_short in (1, 2, 8, 32):
         prompt = min(max(full - pages_short * env.page - 3, 1), longest)
         count = min(env.rows, env.pool_tokens // prompt + 1)

@@ -104,7 +104,7 @@ def ask(scenario: Scenario, default_launch: bool = False) -> Question:
     _check_numbers(scenario)
     texts = [scenario.launch] if isinstance(scenario.launch, str) else list(scenario.launch)
     if default_launch and not texts:
-        texts = [f"--tp-size {max((scenario.gpus or DEFAULT_GPUS) // max(scenario.replicas, default=1), 1)}"]
+        texts = [_default_launch(scenario)]
     launches = [launch for text in texts for launch in read_launch(text)]
     named_release = next((launch.release for launch in launches if launch.release), None)
     release = find_release(scenario.sglang or named_release or NEWEST_RELEASE)
@@ -153,6 +153,11 @@ def deployment_and_traffic(scenario: Scenario) -> tuple[Deployment, Traffic]:
 
 def gpus_of(launched: Launched) -> int:
     return sum(flags.tp_size * flags.dp_size * count for flags, count in launched)
+
+
+def _default_launch(scenario: Scenario) -> str:
+    gpus = DEFAULT_GPUS if scenario.gpus is None else scenario.gpus // max(scenario.replicas, default=1)
+    return f"--tp-size {max(gpus, 1)}" + " --enable-streaming-session" * bool(scenario.workload.sessions)
 
 
 def _check_numbers(scenario: Scenario) -> None:

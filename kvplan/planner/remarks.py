@@ -15,7 +15,7 @@ _PROBE_REQUESTS = 2000
 
 
 def conditions(deployment: Deployment, limits: Limits) -> list[str]:
-    found = [text for tier in deployment.tiers for text in _server_conditions(tier.server)]
+    found = [text for tier in deployment.tiers for text in _server_conditions(tier.server, limits)]
     if limits.sessions_only:
         found.append("Every request is a turn of one of these sessions.")
     if not limits.prompt_logprobs and deployment.tiers[0].server.settings.role != "decode":
@@ -23,10 +23,12 @@ def conditions(deployment: Deployment, limits: Limits) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _server_conditions(server: Server) -> Iterator[str]:
+def _server_conditions(server: Server, limits: Limits) -> Iterator[str]:
     settings, release = server.settings, server.platform.release
     if settings.hisparse and release.hisparse_leaks_on_first_token:
         yield f"No request ends on its first token: HiSparse leaks its memory on SGLang {release.name}."
+    if limits.sessions and settings.overlap_schedule and not release.session_trims_its_tail:
+        yield f"Every turn adds at least two tokens: a shorter one leaks a slot on SGLang {release.name}."
     if server.platform.model.multimodal:
         yield "Requests are text only."
     if release.warning:
@@ -37,6 +39,8 @@ def _server_conditions(server: Server) -> Iterator[str]:
 
 def notes(deployment: Deployment, traffic: Traffic, metrics: Metrics) -> list[str]:
     found = [text for tier in deployment.tiers for text in _server_notes(tier.server)]
+    if traffic.limits.sessions and not deployment.tiers[-1].server.settings.streaming_sessions:
+        found.append("Without --enable-streaming-session, turns were simulated as ordinary requests.")
     if deployment.tiers[0].server.settings.role != "unified":
         found += _timeout_note(deployment, traffic, metrics)
     gaps = dict.fromkeys(

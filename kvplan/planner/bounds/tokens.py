@@ -76,6 +76,11 @@ def _when_the_pool_is_full(env: Envelope) -> tuple[Risk, str]:
     settings, release = env.settings, env.release
     if not release.decode_check_counts_pages and env.page > 1:
         return "crash", "This release's decode check counts tokens where the allocator takes pages."
+    if release.retraction_leaks_prompt_tail or not release.admission_counts_generated:
+        return (
+            "loss",
+            "On this release a retraction can leak pages, and its victim may never be admitted again.",
+        )
     if env.limits.sessions:
         return "loss", "Retracting a session's turn frees nothing."
     if settings.role == "decode":
@@ -189,6 +194,14 @@ def _sessions(env: Envelope, faults: frozenset[str]) -> list[Bound]:
     tokens = limits.sessions * env.held + turn
     bounds.append(env.in_pages("kv_pages", "pages held by sessions", tokens, env.pool_tokens, "loss", why))
 
+    if env.settings.role != "unified" or env.settings.hisparse:
+        why = "No bound is known for sessions on a prefill, decode or HiSparse server."
+        bounds.append(
+            env.counted("request_rows", "sessions covered", "rows", limits.sessions, 0, "loss", why)
+        )
+    if env.settings.speculation and not env.release.session_trims_its_tail:
+        why = "On this release the slots taken ahead for draft tokens leak when a turn ends."
+        bounds.append(env.in_pages("kv_pages", "pages leaked by drafts", env.draft_tokens, 0, "crash", why))
     if "session_logprob_leak" in faults and limits.prompt_logprobs:
         why = "With prompt logprobs, every turn after the first leaks its session's history for good."
         bounds.append(env.in_pages("kv_pages", "pages leaked by a turn", env.longest, 0, "crash", why))

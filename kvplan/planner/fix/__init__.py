@@ -42,11 +42,10 @@ def find_fix(question: Question, original: Judgement | None) -> tuple[Fix | None
 
 
 def _ranked(question: Question, rivals: list[Launched], traffic: Traffic) -> list[Launched]:
-    """At saturation, where a tighter limit shows its cost, unless the clients set the load themselves."""
+    """At saturation, where a tighter limit shows its cost."""
     if len(rivals) == 1:
         return rivals
-    probe = head(traffic, _PROBE_REQUESTS)
-    probe = as_backlog(probe) if probe.arrivals == "timed" else probe
+    probe = as_backlog(head(traffic, _PROBE_REQUESTS))
 
     def worth(rival: Launched) -> float:
         speed = simulate(question.deploy(rival), probe, timeline=False).metrics.output_tok_s

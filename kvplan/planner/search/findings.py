@@ -57,7 +57,7 @@ def _targets(climber: Climber, chosen: Trial, gpus: int, metrics: Metrics) -> It
                 f" this one, the fastest, serves ({chosen.output_tok_s:,.0f} tok/s).{more}"
             )
         elif scenario.gpus is None and scenario.workload.rate:
-            yield f"{gpus} GPUs are the fewest found for this rate, which is {share:.0%} of what they can serve."
+            yield f"{gpus} GPUs are the fewest found for this rate, which loads them to {share:.0%}."
     for name, target, latency in (
         ("TTFT", scenario.ttft_ms, metrics.ttft_ms),
         ("TPOT", scenario.tpot_ms, metrics.tpot_ms),

@@ -1,0 +1,200 @@
+"""Small random servers that are only just `safe`, and hostile traffic within their limits."""
+
+import random
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from kvplan.planner.adversary import attacks
+from kvplan.planner.answer import Bound
+from kvplan.planner.bounds import broken, can_retract, deployment_bounds
+from kvplan.sim.simulate import simulate
+from kvplan.spec.failure import Failure, WontStartError
+from kvplan.spec.flags import Flags, HiSparse, Speculation
+from kvplan.spec.gpu import find_gpu
+from kvplan.spec.models import find_model
+from kvplan.spec.releases import KNOWN_RELEASES, Release, find_release
+from kvplan.spec.server import Deployment, Platform, Tier
+from kvplan.spec.startup import start_server
+from kvplan.workload.traffic import Limits, Request, Traffic
+
+STEP_NS = 10_000_000  # about one decode step of these models
+Judge = Callable[[Bound], Bound]
+
+_DENSE = find_model("Llama-3.1-8B-Instruct")
+_SPARSE = replace(find_model("DeepSeek-V3.2"), index_topk=64)  # so that buffers can be small
+_HYBRID = find_model("GLM-5.3-Flash")
+
+
+@dataclass(frozen=True)
+class Case:
+    seed: int
+    deployment: Deployment
+    limits: Limits
+    bounds: list[Bound]
+
+    @property
+    def can_retract(self) -> bool:
+        return can_retract(self.bounds)
+
+
+def edge_case(
+    seed: int,
+    releases: Sequence[str] = KNOWN_RELEASES,
+    recordable: bool = False,
+    judge: Judge = lambda bound: bound,
+) -> Case | None:
+    """None if the draw cannot be made safe. `judge` may loosen bounds; `recordable` is one scheduler."""
+    rng = random.Random(seed)
+    release = find_release(rng.choice([*releases, *[releases[-1]] * (len(releases) // 2)]))
+    platform, servers, limits = _draw(rng, release, recordable)
+    no_retraction = rng.random() < 0.3
+    settings = {"link_gb_s": rng.choice([None, 0.5, 0.01]), "accept_length": rng.choice([1, 2.5, 4])}
+
+    def attempt(servers: list[Flags]) -> Case | None:
+        try:
+            deployment = Deployment(
+                tuple(Tier(start_server(flags, platform)) for flags in servers), **settings
+            )
+        except WontStartError:
+            return None
+        bounds = [judge(bound) for bound in deployment_bounds(deployment, limits)]
+        return None if broken(bounds, no_retraction) else Case(seed, deployment, limits, bounds)
+
+    if attempt(servers) is None:
+        return None
+    for index in reversed(range(len(servers))):
+        knobs = ["max_total_tokens", "context_length"]
+        knobs += ["num_reserved_decode_tokens"] * (servers[index].role == "decode")
+        knobs += ["max_running_requests"] * (limits.sessions > 0 and rng.random() < 0.5)
+        for knob in rng.sample(knobs, len(knobs)):
+            servers = _least(servers, index, knob, attempt)
+    return attempt(servers)
+
+
+def _least(servers: list[Flags], index: int, knob: str, attempt: Callable) -> list[Flags]:
+    """With the lowest value of one server's flag at which `attempt` still succeeds."""
+
+    def with_value(value: int) -> list[Flags]:
+        return [replace(flags, **{knob: value}) if at == index else flags for at, flags in enumerate(servers)]
+
+    lower = range(1, getattr(servers[index], knob))
+    return with_value(1 + bisect_left(lower, True, key=lambda value: attempt(with_value(value)) is not None))
+
+
+def _draw(rng: random.Random, release: Release, recordable: bool) -> tuple[Platform, list[Flags], Limits]:
+    role = (
+        rng.choice(["unified", "unified", "decode", "decode", "prefill"])
+        if release.has_disaggregation
+        else "unified"
+    )
+    hisparse = release.has_hisparse and role != "prefill" and rng.random() < 0.35
+    hybrid = release.has_kpool and not (hisparse or recordable) and rng.random() < 0.1
+    model = _SPARSE if hisparse else _HYBRID if hybrid else _DENSE
+    page = 64 if hisparse else 256 if hybrid else rng.choice([1, 16, 64])
+    limits = Limits(rng.randint(20, 900), rng.choice([rng.randint(2, 130), rng.randint(130, 500)]))
+    sessions = release.has_streaming_sessions and role == "unified" and not hisparse and rng.random() < 0.25
+    if sessions:
+        history = rng.randint(1, 3) * (limits.max_input_tokens + limits.max_output_tokens)
+        limits = replace(limits, sessions=rng.randint(1, 4), max_session_tokens=history)
+        limits = replace(limits, sessions_only=rng.random() < 0.5)
+    ranks = 2 if hisparse and not recordable and rng.random() < 0.2 else 1
+    # The engine reserves at most this much of an output. Real outputs are often several times longer.
+    clip = rng.choice([4096, limits.max_output_tokens // 4 + 1])
+    flags = Flags(
+        role=role,
+        tp_size=1 if model is _DENSE else 8,
+        attn_dp_size=ranks,
+        page_size=page,
+        mem_fraction_static=0.85,
+        max_total_tokens=100_000,
+        context_length=8192,
+        max_running_requests=ranks * (limits.sessions + rng.randint(1, 12)),
+        chunked_prefill_size=ranks * rng.choice([-1, 128, 128, 256, 512, 2048]) if not hybrid else 512,
+        schedule_conservativeness=rng.choice([0.01, 0.3, None]),
+        disable_radix_cache=role == "unified" and (hisparse or (not sessions and rng.random() < 0.25)),
+        disable_overlap_schedule=rng.random() < 0.3 or (recordable and release.name != KNOWN_RELEASES[-1]),
+        enable_mixed_chunk=role == "unified" and not hisparse and rng.random() < 0.15,
+        enable_streaming_session=sessions,
+        hisparse=HiSparse(rng.randint(1, 4), rng.choice([128, 256]), 64) if hisparse else None,
+        speculation=Speculation() if not recordable and rng.random() < 0.15 else None,
+        env=(("SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION", str(clip)),),
+    )
+    servers = [flags]
+    if role == "decode":
+        backup = "cpu_tensor" if release.has_retraction_host_pool and not hisparse else None
+        extra = rng.choice([None, 0, 2]) if release.extra_rows_follow_the_flag else None
+        reserved = rng.choice([limits.max_output_tokens // 2 + 70, 1000])
+        servers = [
+            replace(
+                flags,
+                num_reserved_decode_tokens=reserved,
+                decode_extra_slots=extra,
+                decode_retraction_backup=backup,
+            )
+        ]
+        if not recordable and rng.random() < 0.4:
+            servers.insert(0, replace(flags, role="prefill", hisparse=None))
+    return Platform(model, find_gpu("H200"), release, 1 << 40), servers, limits
+
+
+def hostile_traffic(case: Case) -> list[Traffic]:
+    """The adversary's best shot at every bound, and then random traffic that favours the extremes."""
+    rng = random.Random(case.seed)
+    aimed = [traffic for _, traffic in attacks(case.deployment, case.limits, case.bounds)]
+    return [
+        _within_conditions(case, traffic)
+        for traffic in [*aimed, *(_random(rng, case.limits) for _ in range(3))]
+    ]
+
+
+def _random(rng: random.Random, limits: Limits) -> Traffic:
+    def length(longest: int) -> int:
+        return rng.choice([longest, longest, rng.randint(1, longest), rng.randint(1, longest // 8 + 1)])
+
+    requests, now = [], 0
+    gap, exact_share = rng.choice([0, 3, 40]), rng.choice([0, 0.5, 1])
+    history = [0] * limits.sessions
+    for _ in range(rng.randint(8, 36)):
+        prompt, output, exact = (
+            length(limits.max_input_tokens),
+            length(limits.max_output_tokens),
+            rng.random() < exact_share,
+        )
+        asked = output if exact else rng.choice([output, limits.max_output_tokens])
+        request = Request(now, prompt, output, asked, exact)
+        if limits.sessions and (limits.sessions_only or rng.random() < 0.5):
+            session = rng.randrange(limits.sessions)
+            if history[session] + prompt + output > limits.max_session_tokens:
+                continue
+            history[session] += prompt + output
+            request = request._replace(session=session)
+        elif prompt > 1 and rng.random() < 0.3:
+            request = request._replace(prefix=((rng.randint(0, 1), rng.randint(1, prompt - 1)),))
+        requests.append(request)
+        now += rng.randint(0, gap) * STEP_NS
+    return Traffic(requests, "timed", limits)
+
+
+def _within_conditions(case: Case, traffic: Traffic) -> Traffic:
+    """On one release, `safe` rests on no one-token output with HiSparse, and no one-token turn."""
+    server = case.deployment.tiers[-1].server
+    release = server.platform.release
+    output = 2 if server.settings.hisparse and release.hisparse_leaks_on_first_token else 1
+    turn = 1 if release.session_trims_its_tail else 2
+    requests = [
+        request._replace(
+            output_tokens=max(request.output_tokens, output),
+            max_new_tokens=max(request.max_new_tokens, output),
+        )
+        for request in traffic.requests
+        if request.session is None or request.input_tokens >= turn
+    ]
+    return replace(traffic, requests=requests)
+
+
+def broken_promises(case: Case, traffic: Traffic) -> tuple[list[Failure], int]:
+    """What `safe` rules out and the simulator shows all the same; and how many retractions there were."""
+    run = simulate(case.deployment, traffic, timeline=False)
+    allowed = {"timeout", "retraction"} if case.can_retract else {"timeout"}
+    return [failure for failure in run.failures if failure.kind not in allowed], run.metrics.retractions

@@ -1,0 +1,98 @@
+"""Try to break `safe`: in the simulator, or with --engine-python on SGLang's own scheduler.
+
+python -m benchmarks.soundness --cases 10000
+python -m benchmarks.soundness --cases 100 --engine-python ENV/bin/python
+"""
+
+import argparse
+import random
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count, islice
+
+from benchmarks.edge_cases import STEP_NS, Case, broken_promises, edge_case, hostile_traffic
+from kvplan.validate.engine import engine_release, record, scenario_of
+from kvplan.workload.traffic import Traffic
+
+MOST_RECORDED_TOKENS = 4000  # of output in one scenario, since the real scheduler takes every step
+
+
+def cases(first_seed: int, **options: object) -> Iterator[Case]:
+    return filter(None, (edge_case(seed, **options) for seed in count(first_seed)))
+
+
+def in_the_simulator(number: int, first_seed: int) -> Counter[str]:
+    tally: Counter[str] = Counter()
+    for case in islice(cases(first_seed), number):
+        results = [broken_promises(case, traffic) for traffic in hostile_traffic(case)]
+        failures = [failure for found, _ in results for failure in found]
+        tally.update(configurations=1, runs=len(results), failed=int(bool(failures)))
+        tally.update(retracted=int(any(retractions for _, retractions in results)))
+        if failures:
+            print(f"seed {case.seed}: {failures[0]}", flush=True)
+    return tally
+
+
+def engine_scenario(case: Case) -> dict:
+    """Of the hostile traffic that is short enough to record, that which retracts most in the simulator."""
+    rng = random.Random(case.seed)
+    traffics = [_shortened(traffic) for traffic in hostile_traffic(case)]
+    traffic = max(traffics, key=lambda traffic: (broken_promises(case, traffic)[1], rng.random()))
+    flags = case.deployment.tiers[0].server.flags
+    copies = flags.role != "unified" or flags.hisparse is not None
+    delays = [rng.choice([0, 3, 40, 150]) for _ in range(3)] if copies else []
+    requests = [
+        request._replace(arrival_ns=min(request.arrival_ns, 600 * STEP_NS)) for request in traffic.requests
+    ]
+    return scenario_of(
+        flags, requests, step_ns=STEP_NS, transfer_steps=delays, description=f"seed {case.seed}"
+    )
+
+
+def _shortened(traffic: Traffic) -> Traffic:
+    kept, tokens = [], 0
+    for request in traffic.requests:
+        if tokens < MOST_RECORDED_TOKENS:
+            kept.append(request)
+            tokens += request.output_tokens
+    return replace(traffic, requests=kept)
+
+
+def on_the_engine(number: int, first_seed: int, engine_python: str) -> Counter[str]:
+    chosen = list(
+        islice(cases(first_seed, releases=[engine_release(engine_python)], recordable=True), number)
+    )
+    tally: Counter[str] = Counter()
+    for case, run in zip(
+        chosen, record([engine_scenario(case) for case in chosen], engine_python), strict=True
+    ):
+        outcome = run["outcome"]
+        is_prefill = run["settings"].get("disaggregation_mode") == "prefill"
+        wanted = [1 if is_prefill else request["output_len"] for request in run["requests"]]
+        lost = "abort" in outcome["finish_reason"] or outcome["output_tokens"] != wanted
+        retracted = bool(outcome["retractions"])
+        failed = outcome["status"] != "finished" or lost or (retracted and not case.can_retract)
+        tally.update(configurations=1, retracted=int(retracted), failed=int(failed))
+        if failed:
+            print(f"seed {case.seed}: {outcome['status']}, lost {lost}, crash {outcome['crash']}", flush=True)
+    return tally
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--engine-python")
+    options = parser.parse_args()
+    if options.engine_python:
+        tally = on_the_engine(options.cases, options.seed, options.engine_python)
+    else:
+        tally = in_the_simulator(options.cases, options.seed)
+    print(", ".join(f"{name} {number:,}" for name, number in tally.items()))
+    return int(tally["failed"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,124 @@
+import re
+from dataclasses import replace
+
+import pytest
+
+from kvplan import InputError, Scenario, Workload, check, simulate
+from kvplan.workload.build import write_trace
+
+SHORT = Workload(requests=16)
+HISPARSE_DECODE = "--tp-size 8 --disaggregation-mode decode --enable-hisparse --disable-radix-cache"
+
+
+def checked(launch, workload=SHORT, **options):
+    return check(Scenario(launch=(launch,), workload=workload, **options))
+
+
+def changed(answer):
+    return {change.flag: change.after for change in answer.fix.changes}
+
+
+def test_a_safe_launch_needs_no_fix():
+    answer = checked("--tp-size 8 --mem-fraction-static 0.8")
+    assert (answer.verdict, answer.fix, answer.attack) == ("safe", None, None)
+
+
+def test_retraction_changes_the_verdict_only_when_asked():
+    launch, workload = (
+        "--tp-size 8 --mem-fraction-static 0.8",
+        Workload(input="20k", output="16k", requests=48),
+    )
+    allowed = checked(launch, workload)
+    assert allowed.verdict == "safe"
+    assert allowed.metrics.retractions > 0
+
+    refused = checked(launch, workload, no_retraction=True)
+    assert refused.verdict == "degrades"
+    assert refused.fix.metrics.retractions == 0
+
+
+@pytest.mark.parametrize(("fraction", "way"), [(0.5, "up"), (0.98, "down")])
+def test_the_fraction_is_told_which_way_to_go_and_its_range_is_right(fraction, way):
+    answer = checked(f"--tp-size 8 --mem-fraction-static {fraction}")
+    assert answer.verdict == "wont-start"
+    assert list(changed(answer)) == ["--mem-fraction-static"]
+    low, high = map(float, re.search(rf"must go {way} .* (\S+) to (\S+) is safe", answer.notes[0]).groups())
+    verdicts = [
+        checked(f"--tp-size 8 --mem-fraction-static {value:.2f}").verdict == "safe"
+        for value in (low - 0.01, low, high, high + 0.01)
+    ]
+    assert verdicts == [False, True, True, False]
+
+
+def test_the_fix_keeps_features_and_unrelated_flags():
+    answer = checked(f"{HISPARSE_DECODE} --port 31000 --log-level warning", sglang="0.5.10")
+    command = answer.fix.servers[0].command
+    assert all(
+        flag in command for flag in ("--enable-hisparse", "decode", "--port 31000", "--log-level warning")
+    )
+    assert checked(command, sglang="0.5.10").verdict == "safe"
+
+
+def test_the_adversary_hands_over_traffic_that_replays_to_the_same_crash(tmp_path):
+    launch = f"{HISPARSE_DECODE} --mem-fraction-static 0.8"
+    scenario = Scenario(sglang="0.5.10", launch=(launch,), workload=Workload(requests=2))
+    answer = check(scenario)
+    assert answer.verdict == "survived"
+    assert max(request.input_tokens for request in answer.attack.requests) <= answer.limits.max_input_tokens
+    assert (
+        max(request.max_new_tokens for request in answer.attack.requests) <= answer.limits.max_output_tokens
+    )
+
+    write_trace(tmp_path / "attack.jsonl", answer.attack.requests)
+    replayed = simulate(replace(scenario, workload=Workload(trace=str(tmp_path / "attack.jsonl"))))
+    assert answer.attack.failure in replayed.failures
+
+
+def test_a_flag_that_is_not_modelled_rules_out_safe():
+    answer = checked("--tp-size 8 --mem-fraction-static 0.8 --enable-lora")
+    assert answer.verdict == "survived"
+    assert "--enable-lora" in " ".join(answer.notes)
+    assert changed(answer) == {"--enable-lora": None}
+
+
+def test_a_refused_spelling_is_mended():
+    answer = checked("--tp-size 8 --dp-size 8 --enable-dp-attention --mem-fraction-static 0.85")
+    assert answer.verdict == "wont-start"
+    assert changed(answer)["--attn-dp-size"] == "8"
+
+
+def test_only_more_gpus_help_a_model_that_does_not_fit():
+    answer = checked("--tp-size 8", gpu="H100")
+    assert (answer.verdict, answer.fix) == ("wont-start", None)
+    assert "needs at least 16 H100" in answer.failures[0].cause
+
+
+def test_only_a_client_side_limit_helps_prompts_beyond_the_models_context():
+    answer = checked("--tp-size 8", Workload(input="200k", output="1k", requests=2))
+    assert (answer.verdict, answer.fix) == ("degrades", None)
+    limit = int(re.search(r"prompts up to ([\d,]+) tokens", " ".join(answer.notes))[1].replace(",", ""))
+    assert 0.9 * 163_840 < limit <= 163_840 - 1000
+
+
+def test_timeouts_under_load_are_not_blamed_on_memory():
+    launch = "--tp-size 8 --disaggregation-mode decode --mem-fraction-static 0.8 --num-reserved-decode-tokens 17000"
+    answer = checked(launch, Workload(rate=2, requests=64))
+    assert (answer.verdict, answer.fix) == ("degrades", None)
+    assert {failure.kind for failure in answer.failures} == {"timeout"}
+    assert checked(launch).verdict == "safe"
+    assert "timeouts" in " ".join(checked(launch).notes)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "words"),
+    [
+        (Scenario(), "nothing to check"),
+        (Scenario(launch=("--tp-size 8",), gpus=4), "needs 8 GPUs"),
+        (Scenario(launch=("--tp-size 8", "--tp-size 8")), "2 servers"),
+        (Scenario(launch=("--tp-size 8",), replicas=(0,)), "--replicas must be above 0"),
+        (Scenario(launch=("--tp-size 8",), faults=("session_leak",)), "session_logprob_leak"),
+    ],
+)
+def test_bad_input_names_its_cause(scenario, words):
+    with pytest.raises(InputError, match=words):
+        check(scenario)
