@@ -147,5 +147,5 @@ def _convert(run: object, kind: type, name: str) -> Any:
         return msgspec.convert(run, kind)
     except msgspec.ValidationError as error:
         raise InputError(
-            f"{name} is not a recording that can be replayed: {error}. The fields are listed in docs/scheduler.md."
+            f"{name} is not a recording that can be replayed: {error}. See docs/scheduler.md for the fields."
         ) from None

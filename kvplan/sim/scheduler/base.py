@@ -46,7 +46,7 @@ class Scheduler:
         self._intake = Intake(settings, capacity, release, faults)
         self._retraction = Retraction(settings, release, memory, self.sessions)
         self._streams = settings.streaming_sessions and settings.role == "unified"
-        self._lag = int(settings.overlap_schedule)
+        self._lag = memory.running.lag
         self._skips_last_step = False
         self._batch_is_full = False  # no admission is tried until a request leaves the batch
         self._prefilled: list[Req] = []  # prompts that the batch just scheduled completes
@@ -113,12 +113,10 @@ class Scheduler:
             return 1
         if self.memory.observer is not None:
             return 1
-        steps = running.steps_to_next_end(self._lag, self._skips_last_step)
-        if steps > 0:
-            steps = min(steps, self._steps_without_admission())
-        if steps > 0:
-            steps = min(steps, self.memory.quiet_steps())
-        return steps + 1 if steps > 0 else 1
+        steps = running.steps_to_next_end(self._skips_last_step)
+        if steps <= 0:
+            return 1
+        return max(min(steps, self._steps_without_admission(), self.memory.quiet_steps()), 0) + 1
 
     def complete(self, steps: int = 1) -> None:
         """End the pass, and `steps - 1` more like it. Events fall only in the last."""
@@ -140,7 +138,8 @@ class Scheduler:
         for req in prefilled:
             if req.awaits_token:
                 self._process_prefill(req)
-        running.collect_ending(clock)
+        if clock >= running.next_end:
+            running.collect_ending(clock)
         if running.ending:
             self._process_endings()
         self._settled = False
@@ -225,7 +224,7 @@ class Scheduler:
     def _schedule_decode(self) -> Batch:
         """Mirrors `update_running_batch`."""
         running, memory = self.running, self.memory
-        shrank = self._filter_finished()
+        shrank = len(running.finished) > 0 and self._filter_finished()
         skipped = self._lag > 0 and self._look_at_result_in_flight()
         if running.reqs:
             needed = running.next_step_tokens()
@@ -252,17 +251,17 @@ class Scheduler:
         return True
 
     def _look_at_result_in_flight(self) -> bool:
-        """Take out of the batch those whom it ends by length, if this release does. Says if there were any."""
+        """Take out those whom it ends by length, if this release does. Says if there were any."""
         running = self.running
-        running.collect_ending(self._due)
+        if self._due >= running.next_end:
+            running.collect_ending(self._due)
         skipped = False
         if self._skips_last_step and (running.ending or self._in_flight):
             for req in self._in_flight + running.ending:
-                if req.running:
-                    running.sync(req)
-                    if req.generated + 1 >= req.max_new_tokens:
-                        self.memory.leave(req)
-                        skipped = True
+                # `limit` already counts the token of a prefill in flight.
+                if req.running and req.limit <= (req.joined if req.awaits_token else running.seen + 1):
+                    self.memory.leave(req)
+                    skipped = True
         return skipped
 
     def _describe_decode(self, count: int) -> Batch:
@@ -308,10 +307,10 @@ class Scheduler:
         if req.running:
             memory.leave(req)
             self.running.finished.append(req)
+        memory.drop_buffers(req)
         if self.running.speculates:
             self.running.settle(req)
         req.generated = req.last_token
-        memory.drop_buffers(req)
         if req.streams:
             self.sessions.keep(req)
         else:

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from kvplan.sim.scheduler.base import Scheduler
-from kvplan.sim.scheduler.interface import AllocationObserver, Listener
 from kvplan.sim.scheduler.decode import DecodeScheduler
 from kvplan.sim.scheduler.hisparse import HiSparseMemory
+from kvplan.sim.scheduler.interface import AllocationObserver, Listener
 from kvplan.sim.scheduler.memory import Memory
 from kvplan.sim.scheduler.prefill import PrefillScheduler
 from kvplan.sim.scheduler.running import RunningBatch
@@ -26,11 +26,13 @@ def make_scheduler(
     index_kpool: int = 1,
     observer: AllocationObserver | None = None,
 ) -> Scheduler:
-    """`accept_length` is the mean tokens a speculative step yields; chunks are cut at multiples of `index_kpool`."""
+    """`accept_length` is the mean yield of a speculative step; chunks end on multiples of `index_kpool`."""
     speculation = settings.speculation
     accepted = 1.0 if speculation is None else min(max(accept_length, 1.0), speculation.num_draft_tokens)
     ahead = decode_ahead(settings, release)
-    running = RunningBatch(settings.page_size, settings.clip_max_new_tokens, ahead, accepted)
+    running = RunningBatch(
+        settings.page_size, settings.clip_max_new_tokens, ahead, accepted, settings.overlap_schedule
+    )
     if settings.hisparse is None or settings.role == "prefill":
         memory = Memory(settings, capacity, release, running, observer)
     else:

@@ -58,7 +58,10 @@ def out_of_rows(free_rows: int, batch_size: int) -> EngineCrash:
 
 
 def out_of_states() -> EngineCrash:
-    message = "Not enough space for mamba cache, try to increase --mamba-full-memory-ratio or --max-mamba-cache-size."
+    message = (
+        "Not enough space for mamba cache or its ping pong idx, try to increase "
+        "--mamba-full-memory-ratio or --max-mamba-cache-size."
+    )
     cause = "Every recurrent state is held by a request or a session."
     return EngineCrash("state_slots", message, cause, "AssertionError", "alloc")
 
@@ -85,7 +88,7 @@ def idle_leak(
 ) -> EngineCrash:
     lost = total - free - evictable - protected - held
     cause = f"{lost:,} tokens belong to no request, session or cache, and the idle check finds them missing."
-    if release.idle_needs_empty_queues:
+    if release.idle_leak_text_names_pool:
         message = (
             f"pool memory leak detected! [full] total={total}, available={free}, evictable={evictable}, "
             f"protected={protected}, session_held={held}, uncached=0"
@@ -93,7 +96,8 @@ def idle_leak(
     else:
         message = (
             f"token_to_kv_pool_allocator memory leak detected! self.max_total_num_tokens={total}, "
-            f"available_size={free}, evictable_size={evictable}, protected_size={protected}, session_held={held}"
+            f"available_size={free}, evictable_size={evictable}, protected_size={protected}, "
+            f"session_held={held}"
         )
     return EngineCrash(pool, message, cause, "ValueError", "raise_error_or_warn")
 
@@ -101,7 +105,8 @@ def idle_leak(
 def hisparse_retraction(pool: Pool, on_decode_server: bool) -> EngineCrash:
     """sglang#23704, and its twin on a unified server."""
     full = "device pool" if pool == "hisparse_device" else "host-backed pool"
-    cause = f"Outputs outgrew what admission reserved and filled HiSparse's {full}. The first retraction is fatal: "
+    cause = f"Outputs outgrew what admission reserved and filled HiSparse's {full}. "
+    cause += "The first retraction is fatal: "
     if on_decode_server:
         cause += "it copies the victim's KV to the CPU, which HiSparse's allocator cannot do."
         return EngineCrash(pool, "", cause, "NotImplementedError", "get_cpu_copy")
@@ -113,10 +118,7 @@ def hisparse_retraction(pool: Pool, on_decode_server: bool) -> EngineCrash:
 def hisparse_buffer(release: Release) -> EngineCrash:
     message = "Hisparse allocation failed in alloc_device_buffer"
     cause = "A request's KV has landed, and the device pool has no room left for its buffer."
-    function = (
-        "_extend_device_buffer" if release.hisparse_decode_survives_retraction else "alloc_device_buffer"
-    )
-    return EngineCrash("hisparse_device", message, cause, "AssertionError", function)
+    return EngineCrash("hisparse_device", message, cause, "AssertionError", release.hisparse_buffer_fails_in)
 
 
 def hisparse_growth(needed: int, free: int) -> EngineCrash:

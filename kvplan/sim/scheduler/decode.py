@@ -239,4 +239,6 @@ class DecodeScheduler(Scheduler):
         return round_up(_stored_tokens(req), self._unit) + self._reserved
 
     def _required_to_resume(self, req: Req) -> int:
-        return self._required(req) + (not self.release.preallocation_counts_pages)
+        if self.release.resumption_counts_pages:
+            return round_up(_stored_tokens(req), self.memory.page_size) + self._reserved
+        return req.prompt_tokens + req.generated + self._reserved

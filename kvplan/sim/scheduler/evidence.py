@@ -13,7 +13,9 @@ def unverified_rules(settings: Settings, release: Release, has_state_slots: bool
     if not recorded:
         rules = [f"the scheduler of SGLang {release.name}"]
     else:
-        rules = [f"{name} on SGLang {release.name}" for name in features_in_use(settings) if name not in recorded]
+        rules = [
+            f"{name} on SGLang {release.name}" for name in features_in_use(settings) if name not in recorded
+        ]
     if has_state_slots:
         rules.append("the pool of recurrent states")
     return rules

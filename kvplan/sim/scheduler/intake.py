@@ -73,8 +73,8 @@ class Intake:
 
     def _too_long(self, prompt: int) -> str:
         return (
-            f"Input length ({prompt} tokens) exceeds the maximum allowed length ({self._input_limit} tokens). "
-            "Use a shorter input or enable --allow-auto-truncate."
+            f"Input length ({prompt} tokens) exceeds the maximum allowed length "
+            f"({self._input_limit} tokens). Use a shorter input or enable --allow-auto-truncate."
         )
 
 

@@ -57,8 +57,8 @@ class Gauges(NamedTuple):
     new_token_ratio: float
 
 
-class EngineCrash(Exception):  # noqa: N818
-    """The scheduler's process dies. Raised by `schedule`, `complete` or `submit`; only `gauges` works after."""
+class EngineCrash(Exception):
+    """The scheduler's process dies, in `schedule` or `complete`. Only `gauges` works after."""
 
     def __init__(self, pool: Pool, message: str, cause: str, exception: str, function: str) -> None:
         super().__init__(message)
@@ -93,7 +93,7 @@ class Listener:
         """A decode server has room for its KV, `req.transfer_tokens` long: answer with `landed`."""
 
     def on_rebootstrap(self, req: Req) -> None:
-        """A decode server dropped its KV. It is preallocated again, for prompt and output to be recomputed."""
+        """A decode server dropped its KV. It is preallocated again, and prompt and output are recomputed."""
 
     def on_stage(self, req: Req) -> None:
         """A unified HiSparse server began to copy `req.transfer_tokens` to the host: answer with `landed`."""

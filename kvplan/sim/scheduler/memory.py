@@ -1,4 +1,4 @@
-"""KV pages and request rows, and who holds them. Any page serves any request, so a count is an exact model."""
+"""KV pages and request rows. Any page serves any request, so a count is an exact model."""
 
 from typing import Final
 
@@ -43,7 +43,6 @@ class Memory:
             self.states = StateCache(self.page_size, capacity.state_slots, per_request, cuts)
         in_pairs = settings.speculation is not None and settings.speculation.algorithm in _DRAFTS_FROM_PAIRS
         self.cache = self.states or RadixCache(self.page_size, release.cache_splits_at_prompt, in_pairs)
-        self._lag = int(settings.overlap_schedule)
         self._flat_check = _flat_check_tokens(settings, release)
 
     def available(self) -> int:
@@ -153,10 +152,11 @@ class Memory:
         """Free what the request holds besides pages and a row."""
 
     def decode_fits(self, needed: int) -> bool:
-        """Evict for a step that takes `needed` tokens, and say if SGLang thinks it fits. Mirrors `check_decode_mem`."""
+        """Evict for a step of `needed` tokens; say if SGLang thinks it fits. Mirrors `check_decode_mem`."""
         if self._flat_check:
             needed = self._flat_check * len(self.running.reqs)
-        self.make_room(needed)
+        if self.free < needed:
+            self.make_room(needed)
         return self.available() >= needed
 
     def decode(self, needed: int) -> None:
@@ -172,7 +172,7 @@ class Memory:
             raise self._out_of_pages("Decode", len(running.reqs), needed)
         self.free -= needed
         if self.observer is None:
-            running.launch(1, self._lag)
+            running.launch(1)
         else:
             self._launch_observed(self.observer)
 
@@ -190,20 +190,18 @@ class Memory:
         if self.free < before_each:
             return 0
         if before_each >= count * size and not running.speculates:  # then the step itself is sure to fit
-            return running.steps_within(self.free - before_each, self._lag) + 1
-        steps = running.steps_within(self.free - after_each, self._lag)
-        return (
-            min(steps, running.steps_within(self.free - before_each, self._lag) + 1) if before_each else steps
-        )
+            return running.steps_within(self.free - before_each) + 1
+        steps = running.steps_within(self.free - after_each)
+        return min(steps, running.steps_within(self.free - before_each) + 1) if before_each else steps
 
     def growth(self, steps: int) -> int:
         """What that many further steps take from `free`."""
         running = self.running
-        return running.pages.growth(running.reach, running.reach_after(steps, self._lag)) if steps else 0
+        return running.pages.growth(running.reach, running.reach_after(steps)) if steps else 0
 
     def leap(self, steps: int) -> None:
         self.free -= self.growth(steps)
-        self.running.launch(steps, self._lag)
+        self.running.launch(steps)
 
     def hisparse_free(self, steps: int) -> tuple[int, int, int]:
         """The logical, device and host pools, that many steps on."""
@@ -222,7 +220,7 @@ class Memory:
     def _launch_observed(self, observer: AllocationObserver) -> None:
         size, reqs = self.page_size, self.running.in_order()
         before = [round_up(req.allocated, size) for req in reqs]
-        self.running.launch(1, self._lag)
+        self.running.launch(1)
         for req, held in zip(reqs, before, strict=True):
             self.running.sync(req)
             observer.on_decode(req.index, req.allocated, (round_up(req.allocated, size) - held) // size)
@@ -239,10 +237,12 @@ def _flat_check_tokens(settings: Settings, release: Release) -> int:
     speculation, size = settings.speculation, settings.page_size
     if not release.decode_check_counts_pages:
         return 1
-    if speculation is None or not release.speculative_check_is_flat:
+    overlaps = settings.overlap_schedule
+    is_flat = release.overlapped_speculative_check_is_flat if overlaps else release.speculative_check_is_flat
+    if speculation is None or not is_flat:
         return 0
     per_branch = speculation.num_steps + (size if size > 1 and speculation.eagle_topk > 1 else 0)
     tokens = max(
         round_up(per_branch, size) * speculation.eagle_topk, round_up(speculation.num_draft_tokens, size)
     )
-    return tokens * (2 if settings.overlap_schedule else 1)
+    return tokens * (2 if overlaps else 1)

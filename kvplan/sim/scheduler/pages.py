@@ -26,6 +26,12 @@ class PageCounter:
         crossings = bisect_left(phases, size - start % size) - bisect_left(phases, size - end % size)
         return (laps * len(phases) + crossings) * size
 
+    def step(self, start: int) -> int:
+        """`growth` for one tick."""
+        size, phases = self.page_size, self.phases
+        phase = size - 1 - start % size
+        return (bisect_left(phases, phase + 1) - bisect_left(phases, phase)) * size
+
     def last_clock(self, start: int, free_tokens: int) -> int:
         """The furthest that the clock can go from `start` on `free_tokens`. Needs a sequence."""
         size, phases = self.page_size, self.phases

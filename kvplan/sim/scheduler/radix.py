@@ -1,4 +1,4 @@
-"""The radix cache. Mirrors `RadixCache` and `UnifiedRadixCache`, node for node, since eviction takes whole leaves."""
+"""The radix cache. It has the same nodes as SGLang's, because eviction takes whole leaves."""
 
 from heapq import heappop, heappush
 
@@ -23,7 +23,9 @@ class RadixCache:
 
     def match(self, req: Req, length: int) -> Node:
         """The end of the longest cached prefix, in whole pages, of the request's first `length` tokens."""
-        node = self._descend(self.root, req.tokens, self._key_length(length))
+        node = self._descend(
+            self.root, req.tokens, (length - self.in_pairs) // self.page_size * self.page_size
+        )
         self._clock += 1
         node.used = self._clock
         return node
@@ -33,9 +35,10 @@ class RadixCache:
 
         Returns the tokens that the tree had already, whose duplicates the caller frees.
         """
-        length = self._key_length(length)
+        size = self.page_size
+        length = (length - self.in_pairs) // size * size
         if self._splits_at_prompt:
-            prompt = self._key_length(req.prompt_tokens)
+            prompt = (req.prompt_tokens - self.in_pairs) // size * size
             if req.node.end < prompt < length:
                 return self._grow(req, prompt) + self._grow(req, length)
         return self._grow(req, length)
@@ -60,7 +63,7 @@ class RadixCache:
             node.locks -= 1
 
     def evict(self, tokens: int) -> int:
-        """Drop unlocked leaves, least recently used first, until `tokens` are freed. Returns how many were."""
+        """Drop unlocked leaves, least recently used first, until `tokens` are freed; returns the sum."""
         leaves, freed = self._leaves, 0
         while freed < tokens and leaves:
             used, node = heappop(leaves)
@@ -71,9 +74,6 @@ class RadixCache:
             else:
                 freed += self._remove(node)
         return freed
-
-    def _key_length(self, tokens: int) -> int:
-        return (tokens - self.in_pairs) // self.page_size * self.page_size
 
     def _remove(self, leaf: Node) -> int:
         parent = leaf.parent
@@ -93,19 +93,23 @@ class RadixCache:
         held, tokens = req.node, req.tokens
         node = self._descend(held, tokens, length) if held.children else held
         duplicates = node.end - held.end
-        if node.end < length:
-            key = tokens.page_key(node.end, self.page_size)
-            leaf = Node(node, key, tokens, length - node.end, length)
-            node.children[key] = leaf
-            self.evictable += leaf.size
-            node = leaf
-        self._clock += 1
-        node.used = self._clock
         if node is not held:
             self.lock(node)
             self.unlock(held)
-            req.node = node
+        if node.end < length:
+            node = self._add_leaf(node, tokens, length)
+        self._clock += 1
+        node.used = self._clock
+        req.node = node
         return duplicates
+
+    def _add_leaf(self, parent: Node, tokens: Tokens, end: int) -> Node:
+        """A request's lock moves down to it, which leaves the parent's count as it is."""
+        key = tokens.page_key(parent.end, self.page_size)
+        leaf = parent.children[key] = Node(parent, key, tokens, end - parent.end, end)
+        leaf.locks = 1
+        self.protected += leaf.size
+        return leaf
 
     def _descend(self, node: Node, tokens: Tokens, length: int) -> Node:
         """Follow `tokens` down from `node`, splitting the node in which the agreement ends."""

@@ -20,7 +20,8 @@ class RunningBatch:
     both back. `limit` is the clock at which it reaches `max_new_tokens`.
     """
 
-    def __init__(self, page_size: int, clip: int, ahead: int, accept_length: float) -> None:
+    def __init__(self, page_size: int, clip: int, ahead: int, accept_length: float, overlaps: bool) -> None:
+        self.lag = int(overlaps)  # results that are still in flight when a step is scheduled
         self.reqs: dict[int, Req] = {}
         self.finished: list[Req] = []  # SGLang still counts them, until it next filters the batch
         self.undecoded: list[Req] = []  # joined since the last step
@@ -37,6 +38,7 @@ class RunningBatch:
         self.most_accepted = ceil_div(round(accept_length * _ACCEPT_SCALE), _ACCEPT_SCALE)
         self.estimated_limits: list[int] = []  # sorted
         self.exact_limits: list[int] = []  # the same, of requests with ignore_eos
+        self.next_end = NO_LIMIT  # the clock at which the first of them ends; it may be too early
         self._accept = round(accept_length * _ACCEPT_SCALE)
         self._ahead = ahead
         self._clip = clip
@@ -76,6 +78,8 @@ class RunningBatch:
         end = start + req.last_token
         if end > launched:
             heappush(self._ends, (2 * end + (end < req.limit), req.order, req))
+            if end < self.next_end:
+                self.next_end = end
 
     def leave(self, req: Req) -> None:
         self.sync(req)
@@ -123,23 +127,23 @@ class RunningBatch:
         """The fewest further steps that bring `launched` to `clock`."""
         return -(-clock * _ACCEPT_SCALE // self._accept) - self.steps
 
-    def reach_after(self, steps: int, lag: int) -> int:
+    def reach_after(self, steps: int) -> int:
         """`reach`, that many steps on, if each is scheduled `lag` results behind."""
         if not self.speculates:
             return self.launched + steps
-        return max(self.reach, max(self.seen, self.clock_after(steps - 1 - lag)) + self._ahead)
+        return max(self.reach, max(self.seen, self.clock_after(steps - 1 - self.lag)) + self._ahead)
 
-    def steps_within(self, free_tokens: int, lag: int) -> int:
+    def steps_within(self, free_tokens: int) -> int:
         """The most further steps whose pages come to no more than `free_tokens`."""
         clock = self.pages.last_clock(self.reach, free_tokens)
         if not self.speculates:
             return clock - self.launched
-        return self.steps_until(clock - self._ahead + 1) + lag
+        return self.steps_until(clock - self._ahead + 1) + self.lag
 
     def next_step_tokens(self) -> int:
         """Mirrors `new_tokens_required_next_decode`."""
         if not self.speculates:
-            return self.pages.growth(self.launched, self.launched + 1)
+            return self.pages.step(self.launched)
         size = self.pages.page_size
         reach = max(self.reach, self.seen + self._ahead)
         tokens = self.pages.growth(self.reach, reach)
@@ -149,9 +153,9 @@ class RunningBatch:
             tokens -= round_up(req.base + reach, size) - round_up(req.base + self.reach, size)
         return tokens
 
-    def launch(self, steps: int, lag: int) -> None:
+    def launch(self, steps: int) -> None:
         if self.speculates:
-            self.reach = self.reach_after(steps, lag)
+            self.reach = self.reach_after(steps)
             self.launched = self.clock_after(steps)
             self.early = [req for req in self.undecoded if req.joined > self.seen]
             for req in self.early:
@@ -169,22 +173,22 @@ class RunningBatch:
     def collect_ending(self, clock: int) -> None:
         """Note in `ending` who has ended once the results up to `clock` are in."""
         ends = self._ends
-        if ends and ends[0][0] <= 2 * clock + 1:
-            while ends and ends[0][0] <= 2 * clock + 1:
-                req = heappop(ends)[2]
-                if req.running:
-                    self.ending.append(req)
-            if len(self.ending) > 1:
-                self.ending.sort(key=_BY_ORDER)
+        while ends and ends[0][0] <= 2 * clock + 1:
+            req = heappop(ends)[2]
+            if req.running:
+                self.ending.append(req)
+        self.next_end = ends[0][0] >> 1 if ends else NO_LIMIT
+        if len(self.ending) > 1:
+            self.ending.sort(key=_BY_ORDER)
 
-    def steps_to_next_end(self, lag: int, skips_last_step: bool) -> int:
+    def steps_to_next_end(self, skips_last_step: bool) -> int:
         """Further steps up to the one that processes a finish, or the last before the batch shrinks."""
         if not self._ends:
             return NO_LIMIT
         key = self._ends[0][0]
         if self.speculates:
             return self.steps_until(key >> 1)
-        return (key >> 1) - self.launched + (lag if key & 1 or not skips_last_step else 0)
+        return (key >> 1) - self.launched + (self.lag if key & 1 or not skips_last_step else 0)
 
     # Sums that admission asks for.
 

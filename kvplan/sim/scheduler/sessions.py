@@ -33,14 +33,15 @@ class Sessions:
         """SGLang's `session_held`."""
         total, running = self._held, self._memory.running
         if self._lent:
-            reach = running.reach_after(steps_ahead, 0) if steps_ahead else running.reach
+            reach = running.reach_after(steps_ahead) if steps_ahead else running.reach
             for req in self._lent.values():
                 length = req.base + reach if req.running and not req.undecoded else req.allocated
                 total += round_up(length, self._memory.page_size) - req.node.end
         return total
 
-    def idle_count(self) -> int:
-        return sum([session.slot is not None for session in self._open.values()])
+    def slots(self) -> list[Req]:
+        """What sessions hold between turns."""
+        return [session.slot for session in self._open.values() if session.slot is not None]
 
     def begin_turn(self, req: Req, number: int) -> None:
         session = self._open.get(number)

@@ -6,7 +6,7 @@ from typing import Final
 
 from kvplan.sim.scheduler.radix import RadixCache
 from kvplan.sim.scheduler.req import Req
-from kvplan.sim.scheduler.tokens import Node
+from kvplan.sim.scheduler.tokens import Node, Tokens
 
 _PREFILL_GRID: Final = 64  # the linear-attention kernel's chunk
 _DECODE_GRID: Final = 256  # --mamba-track-interval
@@ -29,6 +29,9 @@ class StateCache(RadixCache):
 
     def available_slots(self) -> int:
         return self.free_slots + len(self._unlocked)
+
+    def has_state(self, node: Node) -> bool:
+        return node in self._saved
 
     def take_slots(self, count: int) -> bool:
         """Evicts saved states as needed. A leaf goes with its state: see `collect_freed_tokens`."""
@@ -86,6 +89,13 @@ class StateCache(RadixCache):
 
     def unlock(self, node: Node) -> None:
         super().unlock(node)
+        self._unlock_state(node)
+
+    def _add_leaf(self, parent: Node, tokens: Tokens, end: int) -> Node:
+        self._unlock_state(parent)
+        return super()._add_leaf(parent, tokens, end)
+
+    def _unlock_state(self, node: Node) -> None:
         if node in self._saved:
             self._saved[node] -= 1
             if not self._saved[node]:

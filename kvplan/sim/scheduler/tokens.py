@@ -1,4 +1,4 @@
-"""Token sequences as runs, and the radix tree's nodes that hold stretches of them. No token is ever listed."""
+"""Token sequences as runs, and the tree nodes that hold stretches of them. No token is ever listed."""
 
 from bisect import bisect_right
 from typing import Final

@@ -71,14 +71,15 @@ class UnifiedScheduler(Scheduler):
         return self._schedule_decode()
 
     def stall(self) -> tuple[Pool, str]:
-        sessions, head = self.sessions.idle_count(), self.adder.chunked or next(iter(self.reqs.values()))
+        sessions, head = len(self.sessions.slots()), self.adder.chunked or next(iter(self.reqs.values()))
         if not self.memory.free_rows:
             holders = f"{sessions:,} open sessions" if sessions else "unfinished transfers"
             return "request_rows", f"Every request row is held by {holders}, so nothing is admitted."
         usable = self.memory.available() + self.memory.cache.evictable
         cause = (
-            f"The request at the head of the queue, of {head.prompt_tokens + head.generated:,} tokens and up to "
-            f"{head.max_new_tokens - head.generated:,} more, is never admitted: {usable:,} tokens are usable"
+            f"The request at the head of the queue, of {head.prompt_tokens + head.generated:,} tokens and "
+            f"up to {head.max_new_tokens - head.generated:,} more, is never admitted: "
+            f"{usable:,} tokens are usable"
         )
         return self.memory.tightest_pool(), cause + (
             f", and {sessions:,} open sessions hold the rest." if sessions else "."
@@ -253,13 +254,13 @@ class UnifiedScheduler(Scheduler):
         return self._steps_still_refused() if self._retries else NO_LIMIT
 
     def _steps_still_refused(self) -> int:
-        """Free memory only falls, so the head of the queue waits at least until the reserve has shrunk enough."""
+        """Free memory only falls, so the head of the queue waits at least until the reserve has shrunk."""
         running, ratio, head = self.running, self.ratio, self.waiting[0]
         limits, most = running.exact_limits, running.most_accepted
         shrink = (len(limits) + ratio.value(-1) * len(running.estimated_limits)) * most
         if ratio.value(-1) > ratio.floor:
             shrink += ratio.decay * len(running.reqs) * self.settings.clip_max_new_tokens
-        steps = int(self.adder.shortfall / (shrink + 1)) if ratio.value(-1) >= ratio.floor else 0
+        steps = int(self.adder.shortfall / (shrink + 1))
         if head.ignore_eos:  # the projected peak drops when a running request comes to end before it
             own_limit = running.seen + head.max_new_tokens - head.generated
             place = bisect_left(limits, own_limit - most)

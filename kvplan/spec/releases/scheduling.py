@@ -53,7 +53,7 @@ class SchedulingRules:
     exact_length_test: ExactLengthTest = changes("next_finish", {"0.5.9": "own_finish", "1.0.1": "peak"})
     exact_length_is_reserved_whole: bool = since("0.5.22")
     finished_leave_before_admission: bool = since("0.5.23")  # before, at the next decode step
-    empty_batch_is_never_full: bool = since("0.5.23")
+    empty_batch_is_never_full: bool = since("0.5.22")
 
     # Chunks.
     chunk_is_cut_to_room: bool = since("0.5.9")
@@ -74,18 +74,22 @@ class SchedulingRules:
     retraction_leaks_prompt_tail: bool = before("0.5.9")
     last_request_is_aborted: bool = since("0.5.10")  # before, it kills the server
     last_step_is_skipped: bool = since("0.5.22")  # with overlap, for a request about to end by length
-    speculative_check_is_flat: bool = before("0.5.14")  # a page or more a request, at every step
+    # A flat check asks for a page or more a request at every speculative step, needed or not.
+    speculative_check_is_flat: bool = before("0.5.14")
+    overlapped_speculative_check_is_flat: bool = before("0.5.11")
     speculative_retraction_is_sorted: bool = since("0.5.16")
     out_of_memory_text: OutOfMemoryText = changes("misspelt", {"0.5.9": "plain", "0.5.19": "by_component"})
 
     # Idling.
     idle_needs_empty_queues: bool = since("0.5.11")
     idle_leak_is_fatal: bool = since("0.5.9")
+    idle_leak_text_names_pool: bool = since("0.5.11")
     idle_check_skips_hisparse: bool = since("0.5.12")
 
     # The decode server.
     preallocation_recounts: bool = since("0.5.11")  # after each request, instead of subtracting
-    preallocation_counts_pages: bool = since("1.0.1")
+    preallocation_counts_pages: bool = since("0.5.22")
+    resumption_counts_pages: bool = since("0.5.18")
     preallocation_waits_for_forward: bool = since("1.0.1")
     transfers_land_during_retraction: bool = since("1.0.1")
 
@@ -94,6 +98,7 @@ class SchedulingRules:
     hisparse_unified_survives_retraction: bool = since("0.5.11")
     hisparse_reserves_transfer_buffers: bool = since("0.5.11")
     hisparse_leaks_on_first_token: bool = between("0.5.10", "0.5.11")
+    hisparse_buffer_fails_in: str = changes("alloc_device_buffer", {"1.0.1": "_extend_device_buffer"})
     hisparse_retries_admission: bool = since("0.5.11")  # at every step
 
     # Streaming sessions.

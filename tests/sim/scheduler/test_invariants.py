@@ -1,0 +1,141 @@
+"""The scheduler's invariants, on seeded random servers of every kind and release."""
+
+import os
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from kvplan._units import round_up
+from kvplan.sim.scheduler.interface import AllocationObserver
+from tests.sim.scheduler.driver import Driver, random_case
+
+CASES = int(os.environ.get("KVPLAN_PROPERTY_CASES", "150"))
+
+
+def cases(first):
+    return [(seed, random_case(seed)) for seed in range(first, first + CASES)]
+
+
+def tree_nodes(node):
+    for child in node.children.values():
+        yield child
+        yield from tree_nodes(child)
+
+
+def assert_conserved(driver):
+    """Counted afresh from the tree's nodes and the requests, not from the pools' own counters."""
+    scheduler, capacity, settings = driver.scheduler, driver.capacity, driver.case.settings
+    memory, gauges, page = scheduler.memory, scheduler.gauges(), settings.page_size
+    scheduler.running.in_order()
+    slots = scheduler.sessions.slots()
+    holders = [req for req in scheduler.reqs.values() if req.has_row] + slots
+    locked = set()
+    for req in holders:
+        node = req.node
+        while node.parent is not None:
+            locked.add(node)
+            node = node.parent
+    cached = sum(node.size for node in tree_nodes(memory.cache.root))
+    assert gauges.protected_tokens == sum(node.size for node in locked)
+    assert gauges.evictable_tokens == cached - gauges.protected_tokens
+    private = sum(round_up(req.allocated, page) - req.node.end for req in holders)
+    ratio = settings.hisparse.host_to_device_ratio if settings.hisparse else 1
+    assert memory.free >= 0
+    assert memory.free + cached + private + memory.leaked == capacity.max_total_num_tokens * ratio
+    assert gauges.free_rows + len(holders) == capacity.table_rows
+    if memory.states is not None:
+        saved = sum(memory.states.has_state(node) for node in tree_nodes(memory.cache.root))
+        held = len(holders) * memory.states.request_slots
+        assert memory.states.free_slots + saved + held == capacity.state_slots
+    if settings.hisparse:
+        assert gauges.device_free >= 0 and gauges.host_free >= 0
+
+
+def test_conservation():
+    for seed, case in cases(0):
+        print(seed)
+        driver = Driver(case).run(check=assert_conserved)
+        leaks = driver.scheduler.release.hisparse_leaks_on_first_token
+        if case.settings.hisparse and not (driver.crash or driver.scheduler.unfinished() or leaks):
+            empty, end = Driver(case).scheduler.gauges(), driver.scheduler.gauges()
+            assert (end.device_free, end.host_free) == (empty.device_free, empty.host_free)
+
+
+def test_leap_equals_step():
+    steps = passes = 0
+    for seed, case in cases(10_000):
+        leapt, stepped = Driver(case).run(), Driver(case).run(leaps=False)
+        assert leapt.events == stepped.events, seed
+        assert leapt.steps == stepped.steps, seed
+        steps, passes = steps + stepped.passes, passes + leapt.passes
+    assert passes < steps / 2
+
+
+def test_blind_admission():
+    """Until some request stops, nothing may depend on where the requests will stop."""
+    compared = 0
+    for seed, case in cases(20_000):
+        if case.settings.role == "prefill":
+            continue
+        endless = [request._replace(output_tokens=request.max_new_tokens + 1) for request in case.requests]
+        one, other = Driver(case).run(), Driver(replace(case, requests=endless)).run()
+        until = next((step for step, kind, _ in one.events if kind == "stop"), len(one.steps))
+        assert one.steps[:until] == other.steps[:until], seed
+        compared += until
+    assert compared > 10 * CASES
+
+
+def test_determinism():
+    for seed, case in cases(30_000)[::3]:
+        one, other = Driver(case).run(), Driver(case).run()
+        assert (one.events, one.steps) == (other.events, other.steps), seed
+
+
+def test_a_settled_scheduler_does_nothing_more():
+    for seed, case in cases(40_000):
+        driver = Driver(case).run()
+        if driver.crash:
+            continue
+        scheduler, before = driver.scheduler, driver.scheduler.gauges()
+        for _ in range(3):
+            assert scheduler.schedule().mode == "I", seed
+            scheduler.complete()
+            assert scheduler.gauges() == before, seed
+        if scheduler.unfinished():
+            assert scheduler.stall()[1].endswith(".")
+
+
+class Ledger(AllocationObserver):
+    def __init__(self):
+        self.own, self.tree = Counter(), 0
+
+    def on_extend(self, index, prefix_tokens, total_tokens, pages):
+        self.own[index] += pages
+
+    def on_decode(self, index, total_tokens, pages):
+        self.own[index] += pages
+
+    def on_cache(self, index, pages):
+        self.own[index] -= pages
+        self.tree += pages
+
+    def on_free(self, index, pages):
+        self.own[index] -= pages
+
+    def on_evict(self, pages):
+        self.tree -= pages
+
+
+@pytest.mark.parametrize("seed", range(50_000, 50_030))
+def test_an_observer_hears_of_every_page(seed):
+    case, ledger = random_case(seed), Ledger()
+    driver = Driver(case, ledger)
+    memory, page = driver.scheduler.memory, case.settings.page_size
+    total = memory.free
+
+    def check(driver):
+        assert ledger.tree * page == memory.cache.evictable + memory.cache.protected
+        assert (ledger.tree + ledger.own.total()) * page == total - memory.free
+
+    assert driver.run(check=check).events == Driver(case).run().events
