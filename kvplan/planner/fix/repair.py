@@ -12,6 +12,7 @@ from kvplan.planner.question import Launched, Question, gpus_of
 from kvplan.spec.capacity import capacity_for
 from kvplan.spec.failure import Pool, WontStartError
 from kvplan.spec.flags import Flags
+from kvplan.spec.launch.argv import without_unmodelled
 from kvplan.spec.resolve import resolve
 from kvplan.spec.server import Tier
 from kvplan.spec.startup import start_server
@@ -55,7 +56,7 @@ def problems(question: Question, launched: Launched) -> tuple[Problem, ...]:
 
 def repairs(question: Question, launched: Launched) -> list[Launched]:
     """The shortest first. Features and the layout are given up only if nothing else works."""
-    launched = tuple((_modelled(flags), count) for flags, count in launched)
+    launched = tuple((without_unmodelled(flags), count) for flags, count in launched)
     found = _search(question, launched, keep_features=True) or _search(
         question, launched, keep_features=False
     )
@@ -165,15 +166,3 @@ def _without_needless_changes(question: Question, before: Launched, after: Launc
             if not problems(question, with_flags(after, tier, restored)):
                 after = with_flags(after, tier, restored)
     return after
-
-
-def _modelled(flags: Flags) -> Flags:
-    """Spelled as the release wants, and without what rules out `safe` by not being modelled."""
-    kept, dropping = [], False
-    for word in flags.other_argv:
-        if word.startswith("--"):
-            dropping = word.partition("=")[0] in flags.unmodelled
-        if not dropping:
-            kept.append(word)
-    env = tuple(pair for pair in flags.env if pair[0] not in flags.unmodelled)
-    return replace(flags, other_argv=tuple(kept), env=env, unmodelled=(), refused=())
