@@ -48,7 +48,7 @@ def calibrate(scenario: Scenario, sources: Sequence[AnyPath]) -> Calibration:
     corrections: list[Correction] = []
     notes = list(question.warnings)
     try:
-        flags = _measured_flags(question, seen)
+        flags = _measured_flags(question, seen, launch_is_stated=bool(scenario.launch))
         layout = layout_of(resolve(flags, question.platform), question.platform)
         profile = question.platform.profile
         if profile.measured_on not in ("", layout):
@@ -82,12 +82,15 @@ def _with_launch(scenario: Scenario, sources: Sequence[AnyPath], seen: list[Obse
     raise InputError(f"The launch flags cannot be read from {seen[0].source}. Give them with --launch.")
 
 
-def _measured_flags(question: Question, seen: list[Observed]) -> Flags:
+def _measured_flags(question: Question, seen: list[Observed], launch_is_stated: bool) -> Flags:
     """Of the server that the sources describe. A figure measured under other flags would mislead."""
     roles = {observed.args.get("disaggregation_mode") for observed in seen}
     flags = next((flags for flags, _ in question.launched if flags.role in roles), question.launched[-1][0])
     settings = resolve(flags, question.platform)
+    taken = None if launch_is_stated else next(each.args for each in seen if "tp_size" in each.args)
     for observed in seen:
+        if observed.args == taken:
+            continue
         if differences := launch_differences(settings, question.platform.release, observed):
             raise InputError(
                 f"{observed.source} is of another launch: there, {describe_differences(differences)}. "

@@ -26,6 +26,7 @@ from kvplan.spec.logs.usage import LOG_FIELDS
 _PREFIX: Final = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?:[.,]\d+)?((?: [A-Z_]+\d+){0,8})\]")
 _COLOUR: Final = re.compile(r"\x1b\[[\d;]*m")
 _BATCH: Final = re.compile(r"(?:Prefill|Decode) batch\b")
+_REQUEST: Final = re.compile(r'(?:Receive|Finish)(?: OpenAI)?: obj=|"event": ?"request\.')
 _FIELD: Final = re.compile(r"[,.] +(#?[a-z][a-z -]{0,30}): +([\d.]+)")
 _ARG: Final = re.compile(rf"\b({'|'.join(ARG_NAMES)})\\?['\"]?(?:=|: )\\?['\"]?([\w.]+)")
 _GRAPH_END: Final = re.compile(r"Capture [\w -]{1,50} end\.")
@@ -90,11 +91,18 @@ class _Start:
 
 @dataclass
 class _Tally:
+    signature: Signature
     message: str
     line: int
     second: int | None
     count: int = 0
     speakers: dict[str, str] = field(default_factory=dict)  # for each scheduler, the rank that is counted
+
+    def incident(self, first_second: int) -> Incident:
+        signature = self.signature
+        time_s = float(max((self.second or 0) - first_second, 0) if first_second else 0)
+        failure = Failure(signature.kind, signature.pool, time_s, self.count, self.message, signature.cause)
+        return Incident(failure, signature.fix, self.line)
 
 
 class _Log:
@@ -102,7 +110,7 @@ class _Log:
         self.start, self.last_full_start = _Start(), _Start()
         self.args: dict[str, Arg] = {}
         self.usage: dict[str, dict[int, float]] = defaultdict(dict)
-        self.tallies: dict[Signature, _Tally] = {}
+        self.tallies: dict[str, _Tally] = {}  # by cause: one failure may show in two ways
         self.latest: _Tally | None = None
         self.frames: deque[str] = deque(maxlen=200)
         self.second: int | None = None
@@ -113,11 +121,11 @@ class _Log:
     def read(self, number: int, line: str) -> None:
         if prefix := _PREFIX.search(line, 0, 300):
             self.second, self.rank = _seconds(prefix[1]) or self.second, prefix[2]
+        if _REQUEST.search(line, 0, 400):
+            return  # --log-requests quotes users' text, which may say anything
         if "server_args=" in line:
             self._restart()
             self.args = known_args(dict(reversed(_ARG.findall(line))))  # nested objects come later
-        elif "Receive: " in line or "Finish: " in line:
-            return  # --log-requests quotes users' text, which may say anything
         elif _BATCH.search(line, 0, 400):
             self._read_batch(line[:_LONGEST_MESSAGE])
         else:
@@ -164,10 +172,12 @@ class _Log:
 
     def _count(self, signature: Signature, words: str, number: int) -> None:
         self.dying = False
-        tally = self.latest = self.tallies.setdefault(signature, _Tally(words, number, self.second))
+        tally = self.latest = self.tallies.setdefault(
+            signature.cause, _Tally(signature, words, number, self.second)
+        )
         # Every tensor-parallel rank of a scheduler says the same thing.
         scheduler = "".join(re.findall(r" DP\d+", self.rank))
-        if tally.speakers.setdefault(scheduler, self.rank) != self.rank:
+        if signature is not tally.signature or tally.speakers.setdefault(scheduler, self.rank) != self.rank:
             return
         tally.count += count(words.partition("#retracted_reqs:")[2]) or 1
         if signature.kind == "retraction":
@@ -180,14 +190,9 @@ class _Log:
             name: {max(second - first, 0): value for second, value in sorted(by_second.items())}
             for name, by_second in self.usage.items()
         }
-        if any(signature.kind in ("crash", "startup") and signature.pool for signature in self.tallies):
-            self.tallies.pop(UNKNOWN_CRASH, None)  # one rank's death takes the others with it
-        incidents = []
-        for signature, tally in self.tallies.items():
-            time_s = float(max((tally.second or 0) - first, 0) if first else 0)
-            failure = Failure(
-                signature.kind, signature.pool, time_s, tally.count, tally.message, signature.cause
-            )
-            incidents.append(Incident(failure, signature.fix, tally.line))
+        signatures = [tally.signature for tally in self.tallies.values()]
+        if any(signature.kind in ("crash", "startup") and signature.pool for signature in signatures):
+            self.tallies.pop(UNKNOWN_CRASH.cause, None)  # one rank's death takes the others with it
+        incidents = tuple(tally.incident(first) for tally in self.tallies.values())
         start = self.start if self.start.ready or not self.last_full_start.ready else self.last_full_start
-        return Observed(source, start.startup(), self.args, usage=usage, incidents=tuple(incidents))
+        return Observed(source, start.startup(), self.args, usage=usage, incidents=incidents)

@@ -5,6 +5,7 @@ from kvplan.spec.releases import Release, find_release
 from kvplan.spec.server import Deployment, Server
 from kvplan.spec.settings import Settings
 
+_FRACTION_ROUNDING = 0.0015  # the default is rounded to three places, from a GPU size that varies a little
 _SYNONYMS: dict[Arg, Arg] = {"null": "unified", "bf16": "bfloat16"}
 
 
@@ -31,6 +32,8 @@ def launch_differences(
         )
     if real.get("chunked_prefill_size") == (planned.get("chunked_prefill_size") or 0) * settings.attn_dp_size:
         del real["chunked_prefill_size"]  # stated before it was divided among the attention-DP ranks
+    if abs(float(real.get("mem_fraction_static", 0)) - settings.mem_fraction_static) < _FRACTION_ROUNDING:
+        real.pop("mem_fraction_static", None)
     return {name: (planned[name], value) for name, value in real.items() if planned[name] != value}
 
 

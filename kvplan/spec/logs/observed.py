@@ -103,7 +103,7 @@ def known_args(args: Mapping[str, Any]) -> dict[str, Arg]:
         value, number = args.get(name), amount(args.get(name))
         if number is not None:
             kept[name] = int(number) if number.is_integer() else number
-        elif value in _ARG_WORDS:
+        elif name in ("disaggregation_mode", "kv_cache_dtype") and value in _ARG_WORDS:
             kept[name] = str(value)
     return kept
 
