@@ -81,12 +81,13 @@ def _budgets(flags: Flags, platform: Platform, backend: str) -> dict[str, Any]:
         max_prefill_tokens = max(max_prefill_tokens, chunk)
 
     budgeted = graphs.wants_prefill_graphs(flags, platform)
-    prefill_graphs = budgeted and backend != "trtllm_mla"
+    prefill_graphs = budgeted and (backend != "trtllm_mla" or release.trtllm_mla_has_prefill_graphs)
     fraction = flags.mem_fraction_static
     if fraction is None:
         reserved = prefill_graphs if release.fraction_sees_final_settings else budgeted
         fraction = graphs.default_fraction(flags, platform, total_chunk, reserved)
-    decode_graphs = flags.role != "prefill" and not flags.disable_decode_cuda_graph
+    any_role = release.prefill_server_keeps_decode_graphs and not flags.disable_prefill_cuda_graph
+    decode_graphs = (any_role or flags.role != "prefill") and not flags.disable_decode_cuda_graph
     return {
         "mem_fraction_static": fraction,
         "chunked_prefill_size": chunk if chunk > 0 else None,

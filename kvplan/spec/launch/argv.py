@@ -68,7 +68,8 @@ def parse_argv(argv: Sequence[str], env: Env | None, release: Release) -> Flags:
         if values.get(name) == neutral:
             del values[name]
     flags = Flags(**values, hisparse=_hisparse(parsed), speculation=_speculation(parsed, release))
-    flags = _with_env(_with_other_spellings(flags, parsed, release), dict(env or ()), release)
+    flags = _with_other_spellings(flags, parsed, release)
+    flags = _with_env(flags, _renamed(dict(env or ()), parsed, release), release)
     return replace(
         flags,
         other_argv=tuple(word for given in parsed.other.values() for word in _words(given)),
@@ -167,6 +168,17 @@ def _with_other_spellings(flags: Flags, parsed: _Parsed, release: Release) -> Fl
 
 def _has_no_successor(given: Given | None) -> bool:
     return given is not None and given.refusal is not None and not given.refusal.meant
+
+
+def _renamed(env: dict[str, str], parsed: _Parsed, release: Release) -> dict[str, str]:
+    for old, new in release.removed_variables:
+        if old in env:
+            value = env.pop(old)
+            env |= {new: value} if new else {}
+            message = f"Environment variable {old} was removed in SGLang {release.name}"
+            cause = f"Use {new} instead of {old}." if new else f"Unset {old}."
+            parsed.refused.append(Refusal((old, hide_value(old, value)), message, cause, (new,)))
+    return env
 
 
 def _with_env(flags: Flags, env: dict[str, str], release: Release) -> Flags:

@@ -8,6 +8,8 @@ import yaml
 from kvplan._errors import InputError
 from kvplan.spec.launch.limits import MAX_ALIASES, MAX_NESTING, MAX_YAML_NODES
 
+_TOO_DEEP = f"The YAML nests deeper than the limit of {MAX_NESTING}."
+
 
 class NotYamlError(InputError):
     """The text may still be something else."""
@@ -54,7 +56,7 @@ class _Builder:
         self.nodes += nodes
         self.deepest = max(self.deepest, depth)
         if depth > MAX_NESTING:
-            raise InputError(f"The YAML nests deeper than the limit of {MAX_NESTING}.")
+            raise InputError(_TOO_DEEP)
         if self.nodes > MAX_YAML_NODES:
             raise InputError(
                 f"The YAML and its aliases hold more values than the limit of {MAX_YAML_NODES:,}."
@@ -85,6 +87,8 @@ def load_documents(text: str) -> list[Any]:
             builder.node(next(events), 0) for event in events if isinstance(event, yaml.DocumentStartEvent)
         ]
     except (yaml.YAMLError, UnicodeError) as error:  # its own message quotes the line, which may hold a key
+        if "nesting" in str(getattr(error, "problem", "")):  # the parser looks ahead, and has its own limit
+            raise InputError(_TOO_DEEP) from None
         mark = getattr(error, "problem_mark", None)
         where = f"Line {mark.line + 1}, column {mark.column + 1}" if mark else "The file"
         advice = "Give what `helm template` prints." if "{{" in text else "Check its indentation and quotes."

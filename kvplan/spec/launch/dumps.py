@@ -8,6 +8,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
@@ -35,6 +36,8 @@ _DERIVED = re.compile(
 # And these, where they have the value that it would choose.
 _CHOSEN: dict[str, tuple[object, ...]] = {
     "attention_backend": ("nsa", "dsa"),
+    "boundary_reduction": ("ar", "rs", "rsv", "rs+rsv"),
+    "mm_feature_transport": ("cpu", "cuda_ipc"),
     "expert_distribution_recorder_buffer_size": (1000,),
     "mamba_radix_cache_strategy": ("no_buffer", "extra_buffer", "extra_buffer_lazy"),
     "mamba_scheduler_strategy": ("no_buffer",),
@@ -104,9 +107,11 @@ def _launch(dump: Values) -> Launch:
     if release is None and (release := _likeliest_release(dump)):
         notes.append(f"The server's arguments look like those of SGLang {release}; --sglang overrides this.")
     env = {}
-    if speculates and not values["disable_overlap_schedule"] and "cuda_graph_config" not in dump:
+    if speculates and not values["disable_overlap_schedule"]:
         env[SPECULATION_OVERLAP] = "1"
-    return Launch(tuple(argv), env, release, None, None, tuple(notes), True, _measured_pool(dump))
+    if pool := _measured_pool(dump):
+        notes.append(f"The server measured a pool of {pool:,} tokens. Where the estimate differs, calibrate.")
+    return Launch(tuple(argv), env, release, None, None, tuple(notes), True, pool)
 
 
 def _as_given(dump: Values) -> Values:
@@ -160,15 +165,19 @@ def _option(name: str) -> Option | None:
     return options_of_any_release().get("--" + name.replace("_", "-"))
 
 
+@cache
+def _defaults() -> set[tuple[str, str | None]]:
+    return {(option.spelling, option.default) for option in all_options()}
+
+
 def _words(name: str, value: Any) -> list[str]:
     option = _option(name)
     if option is None or value is None or value is False or value in ("", [], {}):
         return []
     items = value if isinstance(value, list) and option.takes in "*+" else [value]
     texts = [json.dumps(item) if isinstance(item, dict | list) else str(item) for item in items]
-    defaults = {other.default for other in all_options() if other.spelling == option.spelling}
     always = name.startswith("speculative_") and option.kind == "modelled"
-    if len(texts) == 1 and texts[0] in defaults and not always:
+    if len(texts) == 1 and (option.spelling, texts[0]) in _defaults() and not always:
         return []
     if option.takes == "0":
         return [option.spelling] if value is True else []
@@ -187,7 +196,14 @@ def _likeliest_release(dump: Values) -> str | None:
     flags = {option.spelling for option in map(_option, dump) if option}
     if len(flags) < _COMPLETE:
         return None
-    return min(reversed(KNOWN_RELEASES), key=lambda release: len(flags ^ options_of(release).keys()))
+
+    def distance(release: str) -> int:
+        """Old names of a flag, and the negative forms, have no field of their own."""
+        options = options_of(release)
+        fields = {name for name, option in options.items() if name == option.key and name[:5] != "--no-"}
+        return 3 * len(flags - options.keys()) + len(fields - flags)
+
+    return min(reversed(KNOWN_RELEASES), key=distance)
 
 
 def _measured_pool(dump: Values) -> int | None:

@@ -8,6 +8,7 @@ from kvplan._files import read_text
 from kvplan.spec.launch.limits import MAX_TEXT_CHARS
 
 _RELEASE_TAG = re.compile(r"v?(\d{1,3}\.\d{1,3}\.\d{1,3}(?:\.post\d{1,3}|rc\d{1,3})?)(?![\d.])")
+_OWN_FLAG = re.compile(r"--(model-path|tp|tp-size|mem-frac[a-z-]*)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,11 @@ class Neighbours:
 def is_sglang_image(word: str) -> bool:
     repository = word.partition("@")[0].rsplit("/", 1)[-1].partition(":")[0]
     return "sglang" in repository.lower() and ("/" in word or ":" in word) and word[0] not in "-/.~"
+
+
+def is_server_entrypoint(image: str | None, argv: list[str]) -> bool:
+    """Whether a container that is given flags alone hands them to SGLang."""
+    return is_sglang_image(image or "") or any(_OWN_FLAG.fullmatch(word.partition("=")[0]) for word in argv)
 
 
 def image_release(image: str) -> str | None:

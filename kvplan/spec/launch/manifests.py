@@ -8,8 +8,8 @@ from typing import Any
 
 from kvplan._errors import InputError
 from kvplan.spec.launch.documents import load_documents
-from kvplan.spec.launch.found import Launch, Neighbours, image_release, is_sglang_image
-from kvplan.spec.launch.placeholders import placeholder
+from kvplan.spec.launch.found import Launch, Neighbours, image_release, is_server_entrypoint
+from kvplan.spec.launch.placeholders import is_secret_name, placeholder
 from kvplan.spec.launch.shell.expansion import Budget, Scope
 from kvplan.spec.launch.shell.script import Shell
 from kvplan.spec.launch.shell.words import tokenize
@@ -89,25 +89,24 @@ class _Reader:
             return []
         image, env = spec.get("image"), place.env | self.environment(spec, place)
         if place.path[:1] == ("services",):
-            host = Scope(
-                self.budget, {k: [v] for k, v in read_env_file(self.files.read(".env") or "").items()}
-            )
+            host = self.shell(read_env_file(self.files.read(".env") or "")).scope
             parts, image = [_interpolate(part, host) for part in parts], _interpolate(image, host)
             env = {name: _interpolate(value, host) for name, value in env.items()}
         shell = self.shell(env, image, _gpus(spec))
         words = [word for part in parts for word in _words(part, shell.scope)]
         words = [self.substitute(word, env) for word in words]
         strings = [part for part in parts if part is not None]
-        if len(strings) == 1 and isinstance(strings[0], str) and not strings[0].lstrip().startswith("-"):
+        if len(strings) == 1 and isinstance(strings[0], str) and _is_script(strings[0], place):
             shell.read(self.substitute(strings[0], env))
-        elif words and (not words[0].startswith("--") or is_sglang_image(str(image))):
+        elif words and (not words[0].startswith("--") or is_server_entrypoint(shell.image, words)):
             shell.run(words, {})
         return [replace(launch, replicas=place.replicas) for launch in shell.found()]
 
     def substitute(self, text: str, env: dict[str, str]) -> str:
         def value(match: re.Match[str]) -> str:
             self.budget.spend(len(env.get(match[1], "")))
-            return env.get(match[1], placeholder(match[1]))
+            known = match[1] in env and not is_secret_name(match[1])
+            return env[match[1]] if known else placeholder(match[1])
 
         return _POD_VARIABLE.sub(value, text)
 
@@ -147,6 +146,12 @@ class _Reader:
                 shell.read(text)
                 launches += [replace(launch, replicas=place.replicas) for launch in shell.found()]
         return launches
+
+
+def _is_script(command: str, place: _Place) -> bool:
+    """Compose splits a command into words, line ends and all; other tools hand it to a shell."""
+    plain = place.path[:1] == ("services",) and not re.search("[;&|]", command)
+    return not (plain or command.lstrip().startswith("-"))
 
 
 def _is_aside(path: tuple[str, ...]) -> bool:
@@ -245,6 +250,7 @@ def _recipes(mappings: list[tuple[Mapping, _Place]]) -> list[Launch]:
 
 
 def read_manifests(documents: list[Any], files: Neighbours) -> list[Launch]:
+    documents = [{"args": d} if isinstance(d, list) and d and isinstance(d[0], str) else d for d in documents]
     mappings = list(_mappings(documents, _Place()))
     config_maps = {
         str(_at(mapping, "metadata", "name")): mapping["data"]

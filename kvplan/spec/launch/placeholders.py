@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from kvplan._errors import InputError
 
 PLACEHOLDER = re.compile(r"\$\{([A-Za-z_]\w{0,99}):\?\}", re.ASCII)
+COMMAND_OUTPUT = "OUTPUT_OF_"  # begins the name that stands for a $(command)
 
 _SECRET_NAME = re.compile(
     r"(.*_)?((?<!PER_)TOKEN|KEYS?|APIKEY|PASS|PAT|AUTH|AUTHORIZATION)(_ID|_\d+)?|.*(SECRET|PASSWORD|PASSWD|CREDENTIAL).*"
@@ -32,6 +33,10 @@ def open_names(words: Iterable[str]) -> list[str]:
 
 def require_value(what: str, text: str) -> None:
     for name in open_names([text]):
+        if name.startswith(COMMAND_OUTPUT):
+            raise InputError(
+                f"{what} depends on a command's output, and nothing is run. Write the value instead."
+            )
         raise InputError(
             f"{what} depends on ${name}, which has no value here. Write the value in its place, "
             f"or put {name}=VALUE; before the command."

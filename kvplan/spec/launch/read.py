@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from kvplan.spec.launch.argv import loose_json, parse_argv
 from kvplan.spec.launch.found import Launch, Neighbours
 from kvplan.spec.launch.limits import MAX_LOG_BYTES, MAX_SERVERS, MAX_TEXT_CHARS, MAX_WORDS
 from kvplan.spec.launch.placeholders import (
+    COMMAND_OUTPUT,
     hide_secrets,
     hide_value,
     is_secret_name,
@@ -23,6 +25,8 @@ from kvplan.spec.launch.placeholders import (
 from kvplan.spec.launch.servers import join_servers
 from kvplan.spec.launch.shell.script import read_script
 from kvplan.spec.launch.shell.units import as_script
+from kvplan.spec.launch.shell.words import UnclosedError
+from kvplan.spec.launch.shell.wrappers import MENTIONS_SERVER
 from kvplan.spec.launch.tokens import group
 from kvplan.spec.launch.variables import is_kept
 from kvplan.spec.releases import Release
@@ -30,6 +34,8 @@ from kvplan.spec.releases import Release
 __all__ = ["Launch", "launch_flags", "read_launch"]
 
 _YAML_KEY = re.compile(r"""^(- +)?["']?[A-Za-z][\w.-]*["']?:( |$)""", re.MULTILINE)
+_YAML_START = re.compile(r"""---( |$)|%YAML|- |\{($|["{])|\[($|["'{]|-)""")
+_COMMAND_LINES = re.compile(r"^(?:.*\\[ \t]*\n|.*\n(?=[ \t]*--))*+.*", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 # What word processors and web pages make of quotes and blanks.
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u00a0\u202f\u2011\u2212", "''\"\"  --", "\u200b\ufeff")
@@ -53,7 +59,12 @@ def read_launch(text_or_file: str | os.PathLike[str]) -> list[Launch]:
 
 def launch_flags(launch: Launch, release: Release) -> Flags:
     flags = parse_argv(launch.argv, launch.env, release)
-    return replace(flags, refused=()) if launch.has_run else flags
+    if not launch.has_run:
+        return flags
+    # Its one variable was inferred from its values, and only some releases need it.
+    return replace(
+        flags, refused=(), env=flags.env if release.speculation_overlaps == "if_variable_set" else ()
+    )
 
 
 def _names_a_file(text: str) -> bool:
@@ -110,10 +121,8 @@ def _json(text: str) -> Any:
 def _find_in_source(text: str, files: Neighbours) -> list[Launch]:
     lines = (line for line in map(str.strip, text.split("\n")) if line and not line.startswith("#"))
     first = next(lines, "")
-    if text.startswith("#!") or not (
-        first == "---" or first.startswith(('{"', "{\n", "{{")) or first in "{[" or _YAML_KEY.match(first)
-    ):
-        return read_script(as_script(text), files)
+    if text.startswith("#!") or not (_YAML_START.match(first) or _YAML_KEY.match(first)):
+        return _find_in_shell(as_script(text), files)
     from kvplan.spec.launch.documents import NotYamlError, load_documents
     from kvplan.spec.launch.manifests import read_manifests
 
@@ -122,6 +131,20 @@ def _find_in_source(text: str, files: Neighbours) -> list[Launch]:
     except NotYamlError:
         if len(_YAML_KEY.findall(text)) == 1 and (launches := read_script(text, files)):
             return launches  # a command under a heading, such as "Launch command:"
+        raise
+
+
+def _find_in_shell(text: str, files: Neighbours) -> list[Launch]:
+    try:
+        return read_script(text, files)
+    except UnclosedError:
+        # Prose and logs have apostrophes. A command among them is a line and its continuations.
+        commands = [] if text.startswith("#!") else _COMMAND_LINES.findall(text)
+        commands = [command for command in commands if MENTIONS_SERVER.search(command)]
+        if not commands or len(commands) > MAX_SERVERS:
+            raise
+        with suppress(UnclosedError):
+            return read_script("\n".join(commands), files)
         raise
 
 
@@ -160,8 +183,10 @@ def _tidy(launch: Launch) -> Launch:
 
 
 def _no_value(name: str) -> str:
-    if name.startswith("OUTPUT_OF_"):
-        return f"The command `{name.removeprefix('OUTPUT_OF_').lower()}` was not run; ${name} stands for it."
+    if name.startswith(COMMAND_OUTPUT):
+        return (
+            f"The command `{name.removeprefix(COMMAND_OUTPUT).lower()}` was not run; ${name} stands for it."
+        )
     return f"${name} has no value here."
 
 

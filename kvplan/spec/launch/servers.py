@@ -38,7 +38,7 @@ def join_servers(launches: list[Launch]) -> list[Launch]:
 
     leaders = [launch for launch in launches if not follows(launch)] or launches[:1]
     servers: dict[tuple[object, ...], Launch] = {}
-    for launch in map(_in_whole_servers, leaders):
+    for launch in map(_in_whole_servers, map(_noting_too_few_gpus, leaders)):
         if (first := servers.get(identity := _identity(launch))) is not None:
             launch = replace(first, replicas=(first.replicas or 1) + (launch.replicas or 1))
         servers[identity] = launch
@@ -46,6 +46,15 @@ def join_servers(launches: list[Launch]) -> list[Launch]:
         note = "The nodes of one server differ in flags that touch memory; those of node 0 were used."
         return [replace(launch, warnings=(*launch.warnings, note)) for launch in servers.values()]
     return list(servers.values())
+
+
+def _noting_too_few_gpus(launch: Launch) -> Launch:
+    summary = _summary(launch, False)
+    needed = _number(summary, "--tp-size", 1) // max(_number(summary, "--nnodes", 1), 1)
+    if launch.gpus is None or launch.gpus >= needed:
+        return launch
+    note = f"The container is given {launch.gpus} GPUs, and its flags need {needed}."
+    return replace(launch, warnings=(*launch.warnings, note))
 
 
 def _in_whole_servers(launch: Launch) -> Launch:

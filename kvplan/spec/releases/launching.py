@@ -28,6 +28,19 @@ SpeculationOverlap = Literal[
     "never", "if_variable_set", "unless_variable_or_tree", "unless_variable", "always"
 ]
 
+_RENAMED = (
+    "ENABLE_JIT_DEEPGEMM",
+    "JIT_DEEPGEMM_PRECOMPILE",
+    "DG_CACHE_DIR",
+    "CHUNKED_PREFIX_CACHE_THRESHOLD",
+)
+_REMOVED_VARIABLES = (
+    *((f"SGL_{name}", f"SGLANG_{name}") for name in _RENAMED),
+    ("SGLANG_DISABLE_CONSECUTIVE_PREFILL_OVERLAP", "SGLANG_DISABLE_OVERLAP_AFTER_PREFILL"),
+    ("SGLANG_SCHEDULER_DECREASE_PREFILL_IDLE", ""),
+    ("SGLANG_USE_CUDA_IPC_TRANSPORT", ""),
+    ("SGLANG_ENABLE_CP_V2", ""),
+)
 _PIECEWISE = ("attention_dp", "deepep", "other_all_to_all", "multimodal", "hicache", "prefill", "decode")
 
 
@@ -41,6 +54,8 @@ class LaunchRules:
     has_kpool: bool = since("0.5.20")
     one_flag_disables_all_graphs: bool = since("0.5.14")  # before, --disable-cuda-graph is for decode
     extra_rows_come_from_variable: bool = between("0.5.10", "0.5.14")
+    # Variables that stop the server, each with its new name, if it has one.
+    removed_variables: tuple[tuple[str, str], ...] = changes((), {"1.0.1": _REMOVED_VARIABLES})
     context_may_exceed_the_models: bool = before("0.5.9")
 
     gpu_defaults: tuple[GpuDefaults, ...] = changes(
@@ -73,6 +88,8 @@ class LaunchRules:
             "0.5.22": ("other_all_to_all",),
         },
     )
+    trtllm_mla_has_prefill_graphs: bool = between("0.5.14", "0.5.15")
+    prefill_server_keeps_decode_graphs: bool = between("0.5.12", "0.5.13")
     prefill_graphs_stop_at_context: bool = between("0.5.13", "0.5.17")
 
     # The default --mem-fraction-static.

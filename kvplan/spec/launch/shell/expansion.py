@@ -10,7 +10,7 @@ from typing import Any
 
 from kvplan._errors import InputError
 from kvplan.spec.launch.limits import MAX_EXPANDED_CHARS, MAX_NESTING, MAX_SERVERS, MAX_SHELL_STEPS
-from kvplan.spec.launch.placeholders import is_secret_name, open_names, placeholder
+from kvplan.spec.launch.placeholders import COMMAND_OUTPUT, is_secret_name, open_names, placeholder
 from kvplan.spec.launch.shell.words import construct_end
 
 _NAME = re.compile(r"[A-Za-z_]\w*|[\d@*#?!$]", re.ASCII)
@@ -97,7 +97,7 @@ class Scope:
         while at < len(word):
             with self.budget:
                 at, pieces = self._next(word, at, in_quotes)
-            self.budget.chars += sum(len(value) + 1 for values, _ in pieces for value in values)
+            self.budget.chars += sum(len(value) + 20 for values, _ in pieces for value in values)
             yield from pieces
 
     def _next(self, word: str, at: int, in_quotes: bool) -> tuple[int, list[Piece]]:
@@ -138,7 +138,7 @@ class Scope:
         name = re.split(r"\W", command, maxsplit=1)[0] or "command"
         if name == command and name.isupper():  # Kubernetes' way to write a variable
             return self._or_placeholder(name, self._lookup(name))
-        return [placeholder(f"OUTPUT_OF_{name.upper()}")]
+        return [placeholder(COMMAND_OUTPUT + name.upper())]
 
     def _lookup(self, name: str, index: str | None = None) -> list[str] | None:
         if name in ("@", "*", "#"):

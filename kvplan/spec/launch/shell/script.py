@@ -54,16 +54,18 @@ class Shell:
         self.scope.budget.spend(len(text))
         self._block(syntax.parse(text))
 
-    def _block(self, block: syntax.Block) -> bool | None:
+    def _block(self, block: syntax.Block, is_condition: bool = False) -> bool | None:
         outcome: bool | None = True
+        first_doubt = len(self.doubts)
         with self.scope.budget:
             for operator, node in block:
-                skipped = outcome is False if operator == "&&" else operator == "||" and outcome is not False
-                if not skipped or self.every_branch:
-                    doubts = len(self.doubts)
-                    outcome = (
-                        self._node(node) if operator == ";" else self._guarded([(";", node)], doubts - 1)
-                    )
+                if operator == ";":
+                    del self.doubts[first_doubt:]
+                    outcome = self._node(node)
+                elif self.every_branch or (outcome is False) == (operator == "||"):
+                    outcome = self._guarded([(";", node)], first_doubt, is_condition=True)
+        if not is_condition:
+            del self.doubts[first_doubt:]
         return outcome
 
     def _node(self, node: syntax.Node) -> bool | None:
@@ -82,12 +84,12 @@ class Shell:
                 return self._block(node.body)
         return True
 
-    def _guarded(self, block: syntax.Block, first_doubt: int) -> bool | None:
+    def _guarded(self, block: syntax.Block, first_doubt: int, is_condition: bool = False) -> bool | None:
         """Follows a branch, and says what was assumed on the way if the branch changes anything."""
-        doubts = self.doubts[max(first_doubt, 0) :]
+        doubts = self.doubts[first_doubt:][:8]
         before = (dict(self.scope.values), len(self.launches)) if doubts else None
         self.scope.budget.spend(len(self.scope.values) if doubts else 0)
-        outcome = self._block(block)
+        outcome = self._block(block, is_condition)
         if before and before != (self.scope.values, len(self.launches)):
             self.warnings |= dict.fromkeys(doubts)
         return outcome
@@ -95,9 +97,9 @@ class Shell:
     def _if(self, node: syntax.If) -> None:
         first_doubt = len(self.doubts)
         for condition, body in node.branches:
-            outcome = self._block(condition)
+            outcome = self._block(condition, is_condition=True)
             if outcome is None:
-                self.doubts.append(f"Line {node.line}: only running the script settles this; taken as true.")
+                self.doubts.append(_unsettled(node.line))
             if outcome is not False or self.every_branch:
                 self._guarded(body, first_doubt)
                 if not self.every_branch:
@@ -136,9 +138,10 @@ class Shell:
 
     def _command(self, command: syntax.Command) -> bool | None:
         words = command.words
-        self.doubts[:] = self.doubts[-16:]
         if words[:1] in (["["], ["[["], ["test"]):
-            return holds([word for word in self._as_if_unset(words[1:]) if word not in ("]", "]]")])
+            outcome = holds([word for word in self._as_if_unset(words[1:]) if word not in ("]", "]]")])
+            self.doubts += [_unsettled(command.line)] if outcome is None else []
+            return outcome
         if words[:1] == ["(("]:
             value = self.scope.arithmetic(" ".join(words[1:])) if len(words) > 3 else ""
             return value != "0" if value.isdigit() else None
@@ -251,14 +254,17 @@ class Shell:
         return [replace(launch, warnings=(*launch.warnings, *self.warnings)) for launch in self.launches]
 
 
+def _unsettled(line: int) -> str:
+    return f"Line {line}: only running the script would settle this test, so it was taken as true."
+
+
 def read_script(text: str, files: Neighbours) -> list[Launch]:
     shell = Shell(files)
     shell.read(text)
     if not shell.launches and MENTIONS_SERVER.search(text):
         shell = Shell(files, every_branch=True)
         shell.read(text)
-        for name, body in list(shell.functions.items()) if not shell.launches else []:
-            shell.functions[name] = []
-            shell._block(body)
+        for name in list(shell.functions) if not shell.launches else []:
+            shell.run([name], {})
         shell.warnings = {"As written, the script reaches no server, so all its branches were read.": None}
     return shell.found()

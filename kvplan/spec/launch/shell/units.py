@@ -1,4 +1,4 @@
-"""Dockerfiles and systemd units, rewritten as the scripts that they amount to."""
+"""Dockerfiles, systemd units and Slurm jobs, rewritten as the scripts that they amount to."""
 
 import json
 import re
@@ -15,6 +15,8 @@ def as_script(text: str) -> str:
         return _UNIT_LINE.sub(lambda match: _UNIT_WORDS[match[1]], "\n".join(lines))
     if re.search(r"^FROM \S", text, re.MULTILINE) and re.search(r"^(CMD|ENTRYPOINT) ", text, re.MULTILINE):
         return _dockerfile(text)
+    if nodes := re.search(r"^#SBATCH +(?:-N *|--nodes[= ])([0-9]+)", text, re.MULTILINE):
+        return f"SLURM_NNODES={nodes[1]} SLURM_JOB_NUM_NODES={nodes[1]}; {text}"
     return text
 
 

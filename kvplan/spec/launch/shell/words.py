@@ -19,6 +19,10 @@ _FILL_IN = re.compile(r"<([A-Za-z][\w-]{0,60})>")
 _CLOSERS = {"$(": ")", "${": "}", "(": ")", '"': '"', "`": "`"}
 
 
+class UnclosedError(InputError):
+    """The text may be prose with a command in it."""
+
+
 class Token(NamedTuple):
     kind: str  # "word", "operator", "output" (a file that is written) or "document" (a here-document)
     text: str
@@ -80,7 +84,7 @@ class _Scanner:
         except InputError:
             raise
         except ValueError:
-            raise InputError(f"Line {self.line}: a quote or a bracket is never closed.") from None
+            raise UnclosedError(f"Line {self.line}: a quote or a bracket is never closed.") from None
 
     def step(self) -> None:
         text, at, line = self.text, self.at, self.line

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from kvplan.spec.launch.found import Neighbours, is_sglang_image
+from kvplan.spec.launch.found import Neighbours, is_server_entrypoint, is_sglang_image
 from kvplan.spec.launch.tokens import is_flag
 
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*\+?=", re.ASCII)
@@ -40,7 +40,7 @@ def unwrap(words: list[str], files: Neighbours) -> Wrapper:
     if engine is not None and (verb := next((v for v in verbs if v in ("run", "create", "exec")), None)):
         words = _container(wrapper, words[words.index(verb, engine) + 1 :], files, verb != "exec")
         if words and is_flag(words[0]) and words[0] not in ("-c", "-lc", "-m"):
-            wrapper.argv = words if is_sglang_image(wrapper.image or "") else None
+            wrapper.argv = words if is_server_entrypoint(wrapper.image, words) else None
             return wrapper
     elif words and words[0].startswith("--"):
         wrapper.argv = words
