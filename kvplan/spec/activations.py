@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from kvplan._units import ceil_div, round_up
 from kvplan.spec.gpu import Gpu
 from kvplan.spec.model import Model
+from kvplan.spec.releases import Release
 from kvplan.spec.settings import Settings
 from kvplan.spec.weights import dispatches_tokens, sharding_of
 from kvplan.spec.workspace import result_bytes
@@ -27,9 +28,10 @@ class Activations:
     head_gathered: int  # for each sampled row of the whole server
     head: int  # for each sampled row of this rank
     probabilities: int  # the part of `head` that sampling makes
+    joined_logits_above: int | None  # rows beyond which decode logits are made in pieces, then copied
 
 
-def activations_of(model: Model, gpu: Gpu, settings: Settings) -> Activations:
+def activations_of(model: Model, gpu: Gpu, release: Release, settings: Settings) -> Activations:
     hidden, heads = model.hidden_size, ceil_div(model.heads, settings.attn_tp_size)
     streams = model.residual_streams
     topk = result_bytes(1, model.index_topk, model.index_kpool)
@@ -59,6 +61,9 @@ def activations_of(model: Model, gpu: Gpu, settings: Settings) -> Activations:
         mlp=_mlp(model, settings),
         head_gathered=0 if head_is_local else gathered_logits,
         head=2 * probabilities + (gathered_logits if head_is_local else 0),
+        joined_logits_above=gpu.sm_count
+        if release.decode_logits_are_joined and model.index_kpool == 1
+        else None,
         probabilities=probabilities,
     )
 
@@ -139,6 +144,8 @@ def decode_step_bytes(
     logits = 0
     if model.attention == "dsa":
         logits = _FP32 * rows * round_up(ceil_div(longest_tokens, model.index_kpool), 256)
+        if tensors.joined_logits_above is not None and rows > tensors.joined_logits_above:
+            logits *= 2
     attention = rows * (tensors.resident + max(tensors.decode_attention, tensors.indexer))
     mlp = rows * (tensors.resident + settings.attn_dp_size * tensors.mlp)
     return attention, logits, mlp, rows * (tensors.head + settings.attn_dp_size * tensors.head_gathered)

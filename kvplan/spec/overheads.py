@@ -16,7 +16,7 @@ _CONTEXT_BYTES_PER_SM = 5560 * KIB  # mostly the threads' stacks
 _NCCL_BYTES_PER_DOUBLING = 380 * MIB  # over NVLink
 _NCCL_PCIE_BYTES = 100 * MIB
 _WORKSPACE_BYTES = 640 * MIB  # cuBLAS, FlashInfer, and kernels loaded on first use
-_MOE_COLLECTIVE_BYTES = 1792 * MIB  # expert kernels and fused all-reduce buffers, over NVLink
+_FUSED_ALL_REDUCE_TOKENS = 2048
 _DISPATCH_TOKENS = 128  # SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK
 _GRAPH_POOL_BYTES = 256 * MIB
 _GRAPH_BYTES_PER_LAYER = {"gqa": 100 * KIB, "mla": 200 * KIB, "dsa": 300 * KIB}  # by kernels launched
@@ -35,12 +35,27 @@ def context_bytes(gpu: Gpu, tp_size: int) -> int:
     return _CONTEXT_BYTES_PER_SM * gpu.sm_count + nccl
 
 
-def workspace_bytes(model: Model, gpu: Gpu, settings: Settings) -> int:
+def workspace_bytes(model: Model, gpu: Gpu, release: Release, settings: Settings) -> int:
     """What the libraries take for good between the making of the pools and the first request."""
-    collective = _MOE_COLLECTIVE_BYTES if model.moe_layers and settings.tp_size > 1 and gpu.nvlink_gb_s else 0
-    # Sending and receiving, each double-buffered, with room for every expert's share of every rank's tokens.
-    dispatch = 4 * _DISPATCH_TOKENS * model.experts * 2 * model.hidden_size * dispatches_tokens(settings)
-    return _WORKSPACE_BYTES + collective + dispatch
+    row_bytes = 2 * model.hidden_size
+    if dispatches_tokens(settings):
+        # Sending and receiving, each double-buffered, with room for a rank's tokens for every expert.
+        return _WORKSPACE_BYTES + 4 * _DISPATCH_TOKENS * model.experts * row_bytes
+    if _fuses_all_reduce(model, gpu, release, settings):
+        # Attention and the experts have four buffers each, with room for every rank's tokens.
+        return _WORKSPACE_BYTES + 8 * min(settings.tp_size, 8) * _FUSED_ALL_REDUCE_TOKENS * row_bytes
+    return _WORKSPACE_BYTES
+
+
+def _fuses_all_reduce(model: Model, gpu: Gpu, release: Release, settings: Settings) -> bool:
+    """Mirrors `_flashinfer_allreduce_fusion_auto_enable`."""
+    generation = int(gpu.compute_capability)
+    return (
+        model.moe_layers > 0
+        and generation in release.fused_all_reduce_generations
+        and settings.attn_dp_size == 1 < settings.tp_size
+        and (settings.nnodes == 1 or generation == 10)
+    )
 
 
 def graph_requests(settings: Settings, table_rows: int) -> int:

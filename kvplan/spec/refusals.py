@@ -6,7 +6,7 @@ from kvplan._units import GIB, format_bytes
 from kvplan.spec.capacity import Capacity
 from kvplan.spec.failure import WontStartError
 from kvplan.spec.model import Model
-from kvplan.spec.overheads import context_bytes, device_bytes, workspace_bytes
+from kvplan.spec.overheads import context_bytes, device_bytes
 from kvplan.spec.pools import Split
 from kvplan.spec.releases import Release
 from kvplan.spec.server import Memory, Platform
@@ -15,11 +15,6 @@ from kvplan.spec.weights import Sharding, weight_bytes
 
 _WORKING_SHARE = 0.97  # of free memory; weights beyond it leave no room for a pool and a step
 _MOST_GPUS = 1024
-_MOVABLE = {
-    "request_table": "--max-running-requests or --context-length",
-    "hisparse_tables": "--max-running-requests or --context-length",
-    "cuda_graphs": "the largest CUDA graph batch size or --context-length",
-}
 
 
 def _heads_split(model: Model, ways: int) -> bool:
@@ -55,7 +50,7 @@ def check_budget(
             _out_of_memory(platform), "gpu_bytes", _too_few_gpus(settings, platform, weights)
         )
     least = fraction - (budget_bytes - state_bytes) / free
-    if weights > min(_WORKING_SHARE * free, free - workspace_bytes(platform.model, platform.gpu, settings)):
+    if weights > _WORKING_SHARE * free:
         cause = _too_few_gpus(settings, platform, weights)
     elif split.pool_tokens:
         cause = "No recurrent state fits. Raise --max-mamba-cache-size or --mamba-full-memory-ratio."
@@ -148,16 +143,16 @@ def _overflow(platform: Platform, memory: Memory) -> WontStartError:
     message = _out_of_memory(platform)
     if short <= parts.get("cuda_graphs", 0):
         message = "Exception: Capture cuda graph failed: CUDA out of memory."
-    largest = max(_MOVABLE, key=lambda part: parts.get(part, 0))
-    cause = f"The pools, tables and CUDA graphs need {format_bytes(short)} more than the GPU has."
     pools = sum(parts.get(part, 0) for part in ("kv_pool", "index_k", "draft_kv_pool"))
-    ways = ["lower --mem-fraction-static or --max-total-tokens" if short < pools else "add GPUs"]
-    if 2 * parts[largest] > short:
-        ways.append(
-            f"lower {_MOVABLE[largest]} ({largest.replace('_', ' ')}: {format_bytes(parts[largest])})"
+    by_rows = sum(parts.get(part, 0) for part in ("request_table", "hisparse_tables", "cuda_graphs"))
+    cause = f"The pools, tables and CUDA graphs need {format_bytes(short)} more than the GPU has. "
+    cause += "Lower --mem-fraction-static or --max-total-tokens." if short < pools else "Add GPUs."
+    if by_rows > 2 * short:
+        cause += (
+            f" Or lower --max-running-requests or --context-length: the tables and graphs, which take "
+            f"{format_bytes(by_rows)}, grow with both."
         )
-    way_out = ", or ".join(ways)
-    return WontStartError(message, "gpu_bytes", f"{cause} {way_out[0].upper()}{way_out[1:]}.")
+    return WontStartError(message, "gpu_bytes", cause)
 
 
 def _host_overflow(settings: Settings, platform: Platform, memory: Memory, ranks: int) -> WontStartError:

@@ -32,7 +32,7 @@ from kvplan.spec.workspace import (
 Prefill = tuple[int, int]
 
 PARTS = ("activations", "indexer_logits", "prompt_logprobs", "allocator_slack")
-_SLACK_DIVISOR = 4  # PyTorch's cache strands about a quarter as much again in split blocks
+_SLACK_SHARE = 0.4  # of the activations: what PyTorch's cache strands in split blocks
 _EXPANDED_KEYS = 128 * 1024  # SGLANG_MAX_KV_CHUNK_CAPACITY
 _LOGPROB_CHUNK_ROWS = 2048
 
@@ -113,7 +113,7 @@ def decode_scratch(
         attention, logits, mlp, head = decode_step_bytes(model, settings, tensors, requests, longest_tokens)
         peak = max(attention + logits, mlp, head, rows * tensors.resident + gathered_tokens * tensors.mlp)
         table = 4 * rows * longest_tokens
-    return _by_part((peak + table - logits, logits, 0, peak // _SLACK_DIVISOR))
+    return _by_part((peak + table - logits, logits, 0, int(_SLACK_SHARE * peak)))
 
 
 def worst_prefill_batch(server: Server, longest_tokens: int) -> list[Prefill]:
@@ -148,7 +148,7 @@ def _costs(server: Server) -> _Costs:
             _COSTS.clear()
         costs = _COSTS[id(server)] = _Costs(
             server,
-            activations_of(model, server.platform.gpu, server.settings),
+            activations_of(model, server.platform.gpu, release, server.settings),
             max(server.memory.free_bytes, 0),
             release.kpool_logits_budget if pooled else release.logits_budget,
             1 if pooled else release.logits_pieces_alive,
@@ -260,12 +260,12 @@ def _prefill_parts(
     )
     # The step's copy of its requests' rows of `req_to_token`.
     table = 4 * batch.context_tokens
-    peak, logits = layer, 0
+    peak, logits, slack = layer, 0, int(_SLACK_SHARE * (resident + layer))
     if model.attention == "dsa":
         table += 4 * batch.requests * batch.longest_tokens
         if batch.longest_tokens > model.index_topk:
             inputs = tokens * tensors.indexer + (model.index_head_dim + 4) * batch.key_columns
-            cached = table + resident + max(layer, inputs) + (resident + layer) // _SLACK_DIVISOR
+            cached = table + resident + max(layer, inputs) + slack
             logits = _logits_bytes(costs, batch, cached, bounded_indexer, at_most)
             peak = max(layer, inputs + logits)
     logprobs = 0
@@ -273,7 +273,7 @@ def _prefill_parts(
         if server.platform.release.prompt_logprobs_are_chunked and ranks == 1:
             rows = min(rows, _LOGPROB_CHUNK_ROWS)
         logprobs = max(0, (rows + batch.requests) * row_bytes - peak)
-    return table + resident + peak - logits, logits, logprobs, (resident + layer) // _SLACK_DIVISOR
+    return table + resident + peak - logits, logits, logprobs, slack
 
 
 def _attention_bytes(costs: _Costs, batch: _Batch) -> int:

@@ -21,8 +21,9 @@ _WEIGHTS_ERROR, _MEASURED_WEIGHTS_ERROR = 0.02, 0.003
 _CONTEXT_ERROR, _MEASURED_CONTEXT_ERROR = 0.5, 0.1
 _DRAFT_ERROR = 0.25  # no public log gives its size
 _OVERHEAD_ERROR = 0.35  # of graphs and workspaces
-_ACTIVATIONS_ERROR = 0.35  # of a full chunk's, on top of the allocator's slack
+_ACTIVATIONS_ERROR = 0.25  # of a full chunk's, on top of the allocator's slack
 _LEAST_MARGIN_BYTES = 512 * MIB
+_COLLECTIVES_MARGIN_BYTES = 768 * MIB  # NCCL makes more buffers on first use
 
 
 def start_server(flags: Flags, platform: Platform) -> Server:
@@ -43,7 +44,7 @@ def size_server(flags: Flags, settings: Settings, platform: Platform) -> Server:
     host_tokens = pools.host_pool_tokens(settings, release, cell, capacity.max_total_num_tokens)
     refusals.check_capacity(settings, release, capacity, host_tokens)
 
-    tensors = activations_of(model, platform.gpu, settings)
+    tensors = activations_of(model, platform.gpu, release, settings)
     parts = loaded | _pool_bytes(settings, platform, cell, capacity) | {"state_pool": split.state_bytes}
     parts |= _overhead_bytes(settings, platform, tensors, capacity)
     margin = _pool_margin(settings, cell, split.pool_tokens, error)
@@ -116,7 +117,7 @@ def _overhead_bytes(
     graphs = overheads.decode_graph_bytes(model, settings, platform.release, tensors, requests)
     graphs += overheads.prefill_graph_bytes(model, settings, platform.release, tensors)
     return {
-        "workspaces": overheads.workspace_bytes(model, platform.gpu, settings)
+        "workspaces": overheads.workspace_bytes(model, platform.gpu, platform.release, settings)
         + platform.profile.extra_workspace_bytes,
         "cuda_graphs": int(graphs * platform.profile.cuda_graphs_scale),
     }
@@ -148,6 +149,7 @@ def _overhead_margin(
     per_token = tensors.resident + max(tensors.prefill_attention, settings.attn_dp_size * tensors.mlp)
     return int(
         _LEAST_MARGIN_BYTES
+        + _COLLECTIVES_MARGIN_BYTES * (settings.tp_size > 1)
         + _OVERHEAD_ERROR * (parts["workspaces"] + parts["cuda_graphs"])
         + _ACTIVATIONS_ERROR * tokens * per_token
     )

@@ -44,12 +44,14 @@ class SizingRules:
     no_budget_error_names_weights: bool = since("0.5.14")
 
     budget_pays_for_media_cache: bool = since("0.5.18")
+    fused_all_reduce_generations: tuple[int, ...] = changes((), {"0.5.9": (9, 10), "1.0.1": (10,)})
     mla_prefill_graph_tokens: int = changes(2048, {"0.5.23": 8192})
     decode_graphs_drop_token_table: bool = since("0.5.15")  # DSA without speculation, HiSparse or kpool
 
     logits_budget: LogitsBudget = changes("half_of_free", {"0.5.13": "share_of_free"})
     kpool_logits_budget: LogitsBudget = changes("none", {"0.5.21": "share_of_free"})  # sglang#37712
     logits_pieces_alive: int = changes(2, {"1.0.1": 1})  # without kpool
+    decode_logits_are_joined: bool = since("0.5.20")  # from pieces of one row for each SM; without kpool
     prompt_logprobs_are_chunked: bool = since("0.5.16")
     prefills_take_whole_pages: bool = since("0.5.9")  # of the chunk; before, it is charged by the token
     mla_prefix_is_chunked: bool = since("0.5.9")
