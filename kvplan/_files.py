@@ -9,7 +9,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
+from itertools import accumulate, chain
 from typing import BinaryIO, Final
 
 from kvplan._errors import InputError
@@ -18,6 +18,7 @@ from kvplan._units import KIB, MIB, format_bytes
 AnyPath = str | os.PathLike[str]
 
 _CHUNK_BYTES: Final = 256 * KIB
+_STREAMS: Final = ("/dev/std", "/dev/fd/", "/proc/self/fd/")
 _PICKLE: Final = re.compile(rb"\x80[\x02-\x05]|\([dl](p\d+\n|q\x00)|[}\]]q\x00")
 _NOT_TEXT: Final = (
     (b"PK\x03\x04", "a zip archive or a spreadsheet: unpack it, or save it as CSV"),
@@ -49,6 +50,15 @@ def read_text(path: AnyPath, max_bytes: int) -> str:
 def read_lines(path: AnyPath, max_bytes: int, max_line_chars: int = 64 * MIB) -> Iterator[str]:
     """The lines of `read_text`, without their ends, holding little of the file at once."""
     return chain.from_iterable(_line_batches(path, max_bytes, max_line_chars))
+
+
+def has_more_lines(path: AnyPath, max_bytes: int, max_lines: int) -> bool:
+    """Counts far faster than lines can be parsed. False for a pipe, which can be read only once."""
+    name = os.path.expanduser(path)
+    if path == "-" or name.startswith(_STREAMS) or not os.path.isfile(name):
+        return False
+    counts = accumulate(chunk.count("\n") for chunk in _text_chunks(path, max_bytes))
+    return any(count > max_lines for count in counts)
 
 
 def _line_batches(path: AnyPath, max_bytes: int, max_line_chars: int) -> Iterator[list[str]]:
@@ -187,8 +197,7 @@ def write_atomically(path: AnyPath, data: bytes | str) -> None:
     given = os.path.expanduser(path)
     try:
         # Devices and pipes cannot be replaced, and /dev/stdout may stand for a file that the shell has open.
-        is_stream = given.startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
-        if is_stream or (os.path.exists(given) and not os.path.isfile(given)):
+        if given.startswith(_STREAMS) or (os.path.exists(given) and not os.path.isfile(given)):
             with open(given, "ab") as stream:
                 stream.write(content)
         else:

@@ -40,6 +40,7 @@ DATES = "time,input,output\n01/02/2024 23:59:00,1,1\n02/02/2024 00:01:00,1,1\n"
         ("time,input,output\n15:46.7,1,1\n", 2, "neither a number nor a date"),
         ("time,input,output\n23:59:00,1,1\n00:01:00,1,1\n", 2, "midnight"),
         ("time_s;input;output\n5;1;1\n1.300;1;1\n", 3, "decimals or thousands"),
+        ("input\toutput\n1500\t1\n12,000\t1\n", 3, "decimals or thousands"),
         (DATES, 2, "--time-unit dmy"),
         (JSONL + '{"timestamp": 1, "input_len', 3, "not valid JSON"),
         (JSONL + "oops\n", 3, "not valid JSON"),
@@ -115,6 +116,7 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
     ("module", "limit", "text"),
     [
         ("rows", "MAX_REQUESTS", CSV + "1,1,1\n" * 20),
+        ("read", "MAX_REQUESTS", CSV + "1,1,1\n" * 20),
         ("read", "MAX_LINE_CHARS", "x" * 20),
         ("read", "MAX_BLANK_LINES", "\n" * 20),
         ("delimited", "MAX_BLANK_LINES", CSV + "\n" * 20),

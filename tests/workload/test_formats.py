@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from kvplan._errors import InputError
 from kvplan.workload.build import build_traffic, mean_lengths, workload_defaults, write_trace
+from kvplan.workload.traces.trace import BATCH_ROWS
 from kvplan.workload.traffic import Limits, Request
 from kvplan.workload.workload import Workload
 
@@ -262,6 +263,10 @@ def test_the_time_between_two_dates(load, first, second, seconds):
 )
 def test_named_columns(load, text, options):
     assert list(load(text, **options).requests) == CLEAN
+
+
+def test_a_column_keeps_its_notation_from_batch_to_batch(load):
+    assert load("input;output\n" + "374;1\n" * BATCH_ROWS + "12.000;1\n").limits.max_input_tokens == 12_000
 
 
 def test_standard_input_is_read_once(monkeypatch):

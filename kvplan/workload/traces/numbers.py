@@ -29,6 +29,7 @@ class NumberColumn:
     def __init__(self, name: str, delimiter: str, *, whole: bool = False) -> None:
         self.name, self.delimiter, self.whole = name, delimiter, whole
         self.mark: str | None = None
+        self.has_bare_cells = False  # in earlier batches
 
     def read(self, lines: Sequence[int], cells: Sequence[Any]) -> list[float]:
         if self.delimiter == "," and self.mark != "," and bool not in set(map(type, cells)):
@@ -60,11 +61,13 @@ class NumberColumn:
             return "."
         line, text = unsure[0]
         seen, other = (",", ".") if "," in text else (".", ",")
-        if any(len(text) > 3 and text.isdigit() for text in texts):  # so thousands are not grouped
-            return seen
-        if self.whole and (len(unsure) < len(texts) or not all(text.endswith("000") for _, text in unsure)):
-            return other
-        if not self.whole and (self.delimiter, seen) in ((";", ","), ("\t", "."), ("|", "."), (" ", ".")):
+        ungrouped = any(len(text) > 3 and text.isdigit() for text in texts)
+        if self.whole:
+            bare = self.has_bare_cells or len(unsure) < len(texts)  # so the column shows no decimals
+            if (bare and not ungrouped) or not all(text.endswith("000") for _, text in unsure):
+                self.mark = other
+                return other
+        elif ungrouped or (self.delimiter, seen) in ((";", ","), ("\t", "."), ("|", "."), (" ", ".")):
             return seen
         raise BadLine(
             line,
@@ -83,6 +86,7 @@ class TokenColumn(NumberColumn):
             with suppress(ValueError, OverflowError):
                 counts = array("i", map(int, cells) if str in types else cells)
                 if min(counts) >= 0 and max(counts) <= MAX_TOKENS:
+                    self.has_bare_cells = True
                     return counts
         numbers = self.read(lines, cells)
         for line, cell, number in zip(lines, cells, numbers, strict=True):

@@ -12,7 +12,8 @@ from itertools import chain, islice
 from typing import Final
 
 from kvplan._errors import InputError
-from kvplan._files import file_name, read_lines
+from kvplan._files import file_name, has_more_lines, read_lines
+from kvplan.workload.table import MAX_REQUESTS
 from kvplan.workload.traces import native, openai, sglang_benchmark, sglang_log
 from kvplan.workload.traces.columns import Choices, missing_column, parse_choices, require_columns
 from kvplan.workload.traces.delimited import Header, as_first_row, as_header, read_delimited
@@ -55,6 +56,8 @@ def _identity(path: str) -> Hashable:
 def _read_trace(path: str, columns: str | None, time_unit: str | None, identity: Hashable) -> Trace:
     choices = parse_choices(columns, time_unit)
     try:
+        if has_more_lines(path, MAX_FILE_BYTES, MAX_REQUESTS + 1):
+            raise Unusable(f"is over the limit of {MAX_REQUESTS:,} requests or lines. Use a part of it.")
         return _read(read_lines(path, MAX_FILE_BYTES, MAX_LINE_CHARS), choices)
     except BadLine as error:
         raise InputError(f"{file_name(path)}, {error}") from None

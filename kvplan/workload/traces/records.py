@@ -15,7 +15,6 @@ Records = Iterable[tuple[int, Record]]
 _DECODE: Final = json.JSONDecoder(strict=False).raw_decode
 _BETWEEN: Final = re.compile(r"[\s,\[\]\ufeff]*")
 _WRAPPERS: Final = ("data", "requests", "records", "rows", "trace")
-_MAX_BATCH_VALUES: Final = 256  # of records that may each hold a whole prompt
 
 
 def decode(line: int, text: str, start: int = 0) -> tuple[Record, int]:
@@ -97,7 +96,7 @@ def _in_text(line: int, text: str) -> Iterator[tuple[int, Record]]:
 
 def batches(records: Records) -> Iterator[tuple[list[int], list[Record]]]:
     remaining = iter(records)
-    while batch := list(islice(remaining, _MAX_BATCH_VALUES)):
+    while batch := list(islice(remaining, BATCH_ROWS)):
         yield [line for line, _ in batch], [record for _, record in batch]
 
 

@@ -60,6 +60,7 @@ class _Log:
         self.received: dict[str, tuple[int, float | None]] = {}  # line and time, by request id
         self.finished: list[Served] = []  # at times on the log's clock, which is local
         self.unix_times: list[Any] = []
+        self.first_lines: list[int] = []
         self.stats: dict[str, Served] = {}
 
     def read(self, line: int, text: str, event: re.Match[str]) -> None:
@@ -79,7 +80,7 @@ class _Log:
             raise BadLine(line, "this Finish line has no meta_info. Log with --log-requests-level 2.")
 
     def finish(self, line: int, time: float | None, meta: Record, token_ids: Any, rid: Any = None) -> None:
-        _, arrival = self.received.pop(str(rid or meta.get("id")), (line, None))
+        first_line, arrival = self.received.pop(str(rid or meta.get("id")), (line, None))
         latency = meta.get("e2e_latency")
         if arrival is None and time is not None:
             arrival = time - latency if isinstance(latency, int | float) and 0 <= latency < 1e7 else time
@@ -94,6 +95,7 @@ class _Log:
                 packed = array("q", token_ids).tobytes()
         self.finished.append(Served(line, arrival, prompt, output, meta.get("cached_tokens"), packed))
         self.unix_times.append(meta.get("request_received_ts"))
+        self.first_lines.append(first_line)
 
     def trace(self) -> Trace:
         if not self.finished and self.stats:
@@ -101,10 +103,14 @@ class _Log:
         for line, _ in self.received.values():
             self.rows.note(line, "a request whose end is not in the log has no lengths, and is left out")
         # The two clocks differ by the server's time zone, so one file uses one of them.
-        if None not in self.unix_times or all(request.time is None for request in self.finished):
-            pairs = zip(self.finished, self.unix_times, strict=True)
-            return served_trace(self.rows, (request._replace(time=time) for request, time in pairs))
-        return served_trace(self.rows, self.finished)
+        requests = self.finished
+        if None not in self.unix_times or all(request.time is None for request in requests):
+            requests = [
+                each._replace(time=time) for each, time in zip(requests, self.unix_times, strict=True)
+            ]
+        # A text log has whole seconds, and within one only the order of its Receive lines.
+        order = sorted(range(len(requests)), key=self.first_lines.__getitem__)
+        return served_trace(self.rows, map(requests.__getitem__, order))
 
     def _read_json(self, line: int, record: Record, time: float | None) -> None:
         time = _seconds(record.get("timestamp")) or time

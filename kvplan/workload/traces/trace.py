@@ -9,7 +9,7 @@ from kvplan.workload.table import RequestTable
 MAX_FILE_BYTES: Final = 32 * GIB
 MAX_LINE_CHARS: Final = 256 * MIB  # a benchmark run, with the time of every token, is one line
 MAX_BLANK_LINES: Final = 2_000_000  # a spreadsheet may export all of its million empty rows
-BATCH_ROWS: Final = 4096
+BATCH_ROWS: Final = 256  # larger batches outlive the cache and wake the garbage collector
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
