@@ -101,7 +101,8 @@ def test_only_a_client_side_limit_helps_prompts_beyond_the_models_context():
 
 
 def test_timeouts_under_load_are_not_blamed_on_memory():
-    launch = "--tp-size 8 --disaggregation-mode decode --mem-fraction-static 0.8 --num-reserved-decode-tokens 17000"
+    launch = "--tp-size 8 --disaggregation-mode decode --mem-fraction-static 0.8"
+    launch += " --num-reserved-decode-tokens 17000"
     answer = checked(launch, Workload(rate=2, requests=64))
     assert (answer.verdict, answer.fix) == ("degrades", None)
     assert {failure.kind for failure in answer.failures} == {"timeout"}

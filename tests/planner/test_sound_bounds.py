@@ -9,7 +9,7 @@ from benchmarks.edge_cases import broken_promises, edge_case, hostile_traffic
 from benchmarks.soundness import cases, on_the_engine
 from kvplan import Scenario, Workload, check, simulate
 from kvplan.planner.adversary import find_attack
-from kvplan.planner.bounds import deployment_bounds
+from kvplan.planner.bounds import deployment_bounds, tokens
 from kvplan.planner.question import deployment_and_traffic
 from tests.engine_parser import engine_python
 
@@ -36,7 +36,6 @@ def test_sound_bounds_on_the_real_scheduler():
         ("KV pages", 0.9),
         ("HiSparse logical and host pages", 0.8),
         ("HiSparse device pages", 0.8),
-        ("reserved decode tokens", 0.7),
         ("last request after retraction", 0.6),
         ("one request", 0.9),
         ("context length", 0.99),
@@ -57,6 +56,14 @@ def test_a_loosened_bound_is_caught(label, share):
 
     drawn = filter(None, (edge_case(seed, judge=loosened) for seed in range(1500)))
     assert any(failures_of(case) for case in drawn if leans_on_it(case))
+
+
+def test_a_loosened_reserve_is_caught(monkeypatch):
+    monkeypatch.setattr(tokens, "reserve_against_retraction", lambda env: env.output // 2)
+    drawn = islice(cases(0), 500)
+    assert any(
+        failures_of(case) for case in drawn if "reserved decode tokens" in {b.label for b in case.bounds}
+    )
 
 
 def test_a_loosened_gpu_bound_is_caught():

@@ -133,9 +133,7 @@ def _device_buffers(env: Envelope) -> Bound:
     hisparse = env.settings.hisparse
     assert hisparse is not None
     buffer = env.paged(hisparse.device_buffer_size) + env.page
-    if env.settings.speculation:  # whole from the start, with scratch for the draft tokens' top-k
-        buffer += env.paged(env.draft_tokens * max(hisparse.top_k, env.model.index_topk))
-    elif env.held < hisparse.device_buffer_size:
+    if env.held < hisparse.device_buffer_size and not env.settings.speculation:
         buffer = env.held
     if env.settings.role == "decode":
         why = f"{env.rows:,} requests can each hold a buffer of {buffer:,} tokens."
@@ -144,8 +142,17 @@ def _device_buffers(env: Envelope) -> Bound:
         why = (
             f"A prompt stays whole on the GPU until its copy to the host lands, and {env.rows:,} can at once."
         )
-    tokens = env.rows * buffer + env.running * env.page
+    tokens = env.rows * (buffer + _draft_buffer(env)) + env.running * env.page
     return env.in_pages("hisparse_device", "HiSparse device pages", tokens, env.pool_tokens, "crash", why)
+
+
+def _draft_buffer(env: Envelope) -> int:
+    """With speculation a buffer is whole from the start, and has scratch for the draft tokens' top-k."""
+    hisparse = env.settings.hisparse
+    if hisparse is None or env.settings.speculation is None:
+        return 0
+    scratch = env.draft_tokens * max(hisparse.top_k, env.model.index_topk)
+    return env.paged(scratch + max(hisparse.device_buffer_size + env.page - env.prompt, 0))
 
 
 def _one_request(env: Envelope, retracts: bool) -> Bound:
@@ -153,6 +160,7 @@ def _one_request(env: Envelope, retracts: bool) -> Bound:
     # A retracted request comes back with its output, which can end just inside one more page.
     prompt = env.prompt + env.page - 1 if retracts or env.recomputes else env.paged(env.prompt)
     tokens = max(prompt + env.output + env.page + 1 + env.overshoot, env.prompt + PROMPT_MARGIN_TOKENS)
+    tokens += _draft_buffer(env)
     why = "The longest request must fit an empty pool, or it is refused, cut short or never admitted."
     if env.settings.role == "decode":
         stored = env.held if retracts else env.paged(env.prompt)

@@ -54,7 +54,7 @@ _Key = tuple[Launched, int, bool]  # with the number of requests, and whether th
 
 
 def run_job(job: Job) -> Metrics | None:
-    """None if a request is lost, which for a safe deployment means that its queues time out."""
+    """None if a request is lost. For a safe deployment, that means that its queues time out."""
     run = simulate(*job, timeline=False, stop_on=("abort", "stall", "timeout"))
     return None if any(failure.kind != "retraction" for failure in run.failures) else run.metrics
 
