@@ -72,12 +72,13 @@ class PrefillAdder:
         """Its next chunk goes first. False if it is parked for want of room."""
         release, memory = self._release, self._memory
         left = req.prompt_tokens + req.generated - req.prefix_tokens
-        tokens = self._chunk_left
+        tokens, self.shortfall = self._chunk_left, 0.0
         if release.chunk_is_cut_to_room:
             room = int(self._usable() - self._charged)
             if room > 0 or not release.chunk_is_forced_without_room:
                 tokens = min(tokens, room)
         if tokens <= 0:
+            self.shortfall = max(self._charged - self._usable(), 0.0)
             return False
         cut = memory.states.branch_cut(req, tokens) if memory.states is not None else 0
         tokens = min(cut or tokens, left)

@@ -122,9 +122,7 @@ class Scheduler:
         """End the pass, and `steps - 1` more like it. Events fall only in the last."""
         running = self.running
         if steps > 1:
-            self.memory.leap(steps - 1)
-            self.ratio.steps += steps - 1
-            self._due = running.clock_after(-1)
+            self._leap(steps - 1)
         if self.keeps_peaks:
             self._peak = self.gauges()
         ran, had_run = self._batch.mode != "I" or self.peer_is_busy, self._ran_last_pass
@@ -242,6 +240,11 @@ class Scheduler:
             self._batch_is_full = False
             self._changed = True
         return self._describe_decode(len(running.reqs))
+
+    def _leap(self, steps: int) -> None:
+        self.memory.leap(steps)
+        self.ratio.steps += steps
+        self._due = self.running.clock_after(-1)
 
     def _filter_finished(self) -> bool:
         if not self.running.finished:

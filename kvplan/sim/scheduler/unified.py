@@ -165,7 +165,7 @@ class UnifiedScheduler(Scheduler):
             adder.shortfall = float(NO_LIMIT)
             return False
         if self._refreshes:
-            self._refresh_waiting_prefixes()
+            self._refresh_waiting_prefixes(1)
         adder.begin(self.ratio.value(), size if self._mixes else 0)
         batch = adder.batch
         if chunked is not None:
@@ -192,13 +192,13 @@ class UnifiedScheduler(Scheduler):
                 break
         return len(batch) > 0
 
-    def _refresh_waiting_prefixes(self) -> None:
+    def _refresh_waiting_prefixes(self, passes: int) -> None:
         """Now and then, touch what waiting requests will hit, so that eviction spares it."""
         if self.waiting or self._queue_lengths()[0]:
-            if not self._admission_passes % _REFRESH_EVERY:
+            if -self._admission_passes % _REFRESH_EVERY < passes:
                 for req in reversed(self._to_refresh()):
                     self.memory.cache.match(req, req.prompt_tokens + req.generated)
-            self._admission_passes += 1
+            self._admission_passes += passes
 
     def _to_refresh(self) -> list[Req]:
         return list(islice(self.waiting, _REFRESH_COUNT))
@@ -244,29 +244,46 @@ class UnifiedScheduler(Scheduler):
         memory.decode(needed)
         return len(running.reqs)
 
+    def _leap(self, steps: int) -> None:
+        super()._leap(steps)
+        if self.adder.chunked is not None and self._refreshes:
+            self._refresh_waiting_prefixes(steps)
+
     def _steps_without_admission(self) -> int:
-        if self.adder.chunked is not None:
-            return 0
+        if self.adder.chunked is not None:  # it is parked, and tries again at every step
+            return 0 if self._changed else self._steps_still_refused(False)
         if not self.waiting:
             return NO_LIMIT
         if not self._batch_is_full:
             return 0
-        return self._steps_still_refused() if self._retries else NO_LIMIT
+        if not self._retries:
+            return NO_LIMIT
+        head = self.waiting[0]
+        steps = self._steps_still_refused(head.ignore_eos)
+        return min(steps, self._steps_in_same_finish_order(head)) if head.ignore_eos else steps
 
-    def _steps_still_refused(self) -> int:
-        """Free memory only falls, so the head of the queue waits at least until the reserve has shrunk."""
-        running, ratio, head = self.running, self.ratio, self.waiting[0]
-        limits, most = running.exact_limits, running.most_accepted
-        shrink = (len(limits) + ratio.value(-1) * len(running.estimated_limits)) * most
-        if ratio.value(-1) > ratio.floor:
-            shrink += ratio.decay * len(running.reqs) * self.settings.clip_max_new_tokens
-        steps = int(self.adder.shortfall / (shrink + 1))
-        if head.ignore_eos:  # the projected peak drops when a running request comes to end before it
-            own_limit = running.seen + head.max_new_tokens - head.generated
-            place = bisect_left(limits, own_limit - most)
-            if place < len(limits):
-                steps = min(steps, (limits[place] - own_limit) // most - 1)
-        return steps
+    def _steps_still_refused(self, is_projected: bool) -> int:
+        """Free memory only falls, so the last refusal stands at least until the reserve has shrunk enough."""
+        running, memory, shortfall = self.running, self.memory, self.adder.shortfall
+        count, ratio = len(running.reqs), self.ratio.value(-1)
+        exact = len(running.exact_limits) + is_projected  # a projection counts the head as decoding too
+        shrink = (exact + ratio * len(running.estimated_limits)) * running.most_accepted
+        if ratio > self.ratio.floor and (
+            running.estimated_limits or not self.release.exact_length_is_reserved_whole
+        ):
+            shrink += self.ratio.decay * count * self.settings.clip_max_new_tokens
+        # Give or take a page each, the pool falls by a token a request at each step, which may be faster.
+        slack = 2 * count * memory.page_size + memory.free - memory.available()
+        if shrink <= count and shortfall > slack and not running.speculates:
+            return NO_LIMIT
+        return int(shortfall / (shrink + 1))
+
+    def _steps_in_same_finish_order(self, head: Req) -> int:
+        """The projected peak drops at once when a running request comes to end before `head` would."""
+        limits, most = self.running.exact_limits, self.running.most_accepted
+        own_limit = self.running.seen + head.max_new_tokens - head.generated
+        place = bisect_left(limits, own_limit - most)
+        return (limits[place] - own_limit) // most - 1 if place < len(limits) else NO_LIMIT
 
     # Results.
 
