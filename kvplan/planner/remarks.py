@@ -33,7 +33,7 @@ def _server_conditions(server: Server, limits: Limits) -> Iterator[str]:
         yield "Requests are text only."
     if release.warning:
         yield f"SGLang {release.asked_for} follows the rules of {release.name}."
-    if rules := unverified_rules(settings, release):
+    if rules := unverified_rules(settings, release, server.capacity.state_slots > 0):
         yield f"Read from SGLang's source, and not held against its scheduler: {'; '.join(rules)}."
 
 
