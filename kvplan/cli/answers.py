@@ -204,7 +204,7 @@ PLOT = Command(
     (
         Section("What to draw", (_RUNS, options.SCENARIO_OPTION)),
         options.results("Write .png, .svg, .html, .csv or .json. Repeatable. Default: a new timeline.png."),
-        *(SERVERS, HARDWARE, *WORKLOAD, GOALS, SEARCH),
+        options.briefly(SERVERS, HARDWARE, *WORKLOAD, GOALS, SEARCH),
     ),
     (
         'planner plot --launch "--tp 8" --input 8k --output 1k -o memory.png',

@@ -36,6 +36,7 @@ class Section(NamedTuple):
 
     title: str
     options: tuple[Option, ...]
+    brief: bool = False  # by their flags alone
 
 
 class Command(NamedTuple):
@@ -149,6 +150,10 @@ def _click_class(base: type[Any], command: Command) -> type[Any]:
 def _write_options(formatter: Any, command: Command) -> None:
     for section in command.sections:
         formatter.write(f"\n{section.title}:\n")
+        if section.brief:
+            flags = " ".join(option.flag for option in section.options)
+            formatter.write("".join(f"  {line}\n" for line in _wrap(flags, formatter.width - 2)))
+            continue
         for option in section.options:
             _write_option(
                 formatter, f"{', '.join(option.flags.split())} {option.metavar}".strip(), option.help
@@ -156,11 +161,13 @@ def _write_options(formatter: Any, command: Command) -> None:
 
 
 def _write_option(formatter: Any, term: str, text: str) -> None:
+    indent = "\n" + " " * _HELP_COLUMN
+    lead = f"  {term}".ljust(_HELP_COLUMN) if len(term) + 4 <= _HELP_COLUMN else f"  {term}{indent}"
+    formatter.write(lead + indent.join(_wrap(text, formatter.width - _HELP_COLUMN)) + "\n")
+
+
+def _wrap(text: str, width: int) -> list[str]:
     """Lines break at spaces alone, so that no flag is split at its hyphens."""
     from textwrap import wrap
 
-    indent = "\n" + " " * _HELP_COLUMN
-    lead = f"  {term} ".ljust(_HELP_COLUMN) if len(term) + 4 <= _HELP_COLUMN else f"  {term}{indent}"
-    formatter.write(
-        lead + indent.join(wrap(text, formatter.width - _HELP_COLUMN, break_on_hyphens=False)) + "\n"
-    )
+    return wrap(text, width, break_on_hyphens=False)

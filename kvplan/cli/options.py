@@ -213,3 +213,9 @@ WORKLOAD = (TRAFFIC, TRACES, SESSIONS)
 
 def results(files_help: str, *more: Option) -> Section:
     return Section("Results", (JSON, Option("-o --out", "FILE", files_help, repeats=True), *more))
+
+
+def briefly(*sections: Section) -> Section:
+    """For commands whose own options these would bury."""
+    shared = tuple(option for section in sections for option in section.options)
+    return Section("As in `planner recommend --help`", shared, brief=True)

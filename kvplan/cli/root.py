@@ -1,9 +1,11 @@
 """`planner` itself: its commands, in the order that the help lists them."""
 
 from kvplan.cli.answers import CHECK, PLOT, RECOMMEND, SIMULATE
+from kvplan.cli.calibrate import CALIBRATE
 from kvplan.cli.command import Command, Given, Option, Section
 from kvplan.cli.console import show
 from kvplan.cli.listings import GPUS, MODELS, RELEASES
+from kvplan.cli.validate import VALIDATE
 
 
 def planner(_: Given) -> int:
@@ -26,5 +28,5 @@ PLANNER = Command(
         "planner recommend --gpus 8 --host-ratio 1",
         "planner check --launch serve.sh --trace requests.jsonl -o report.html",
     ),
-    (RECOMMEND, CHECK, SIMULATE, PLOT, MODELS, GPUS, RELEASES),
+    (RECOMMEND, CHECK, SIMULATE, PLOT, CALIBRATE, VALIDATE, MODELS, GPUS, RELEASES),
 )

@@ -1,7 +1,8 @@
 """Checks as a table: what was predicted, what was measured, the difference, and where it ran."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
+from typing import Any
 
 from kvplan._units import format_bytes
 from kvplan.report.screen import Screen, Span
@@ -29,6 +30,22 @@ def render_checks(checks: Sequence[Check], subject: str = "") -> str:
         screen.heading("Not run", "bold yellow")
         for reason, group in groupby(skipped, key=lambda check: check.detail):
             screen.say(", ".join(check.name for check in group), (f": {reason}", "dim"), lead=("- ", "dim"))
+    return str(screen)
+
+
+def render_replay(simulated: Mapping[str, Any], compared: bool, difference: str) -> str:
+    screen, outcome = Screen(), simulated["outcome"]
+    steps = counted(len(simulated["steps"]["mode"]), "step")
+    if difference:
+        screen.say(("FAILED", "bold red"), (f" at {difference}", "bold"))
+    elif compared:
+        screen.say(("PASSED", "bold green"), (f" every recorded figure matches, over {steps}", "bold"))
+    else:
+        screen.say(("NOT COMPARED", "bold yellow"), (" the file holds no recorded results", "bold"))
+    ended = counted(outcome["totals"]["finished_requests"], "request")
+    screen.say(f"The simulated run {outcome['status']} after {steps}, with {ended} ended.")
+    for line in (outcome["crash"] or {}).get("message", "").splitlines():
+        screen.say((line, "italic"), lead=("  > ", "dim"))
     return str(screen)
 
 

@@ -11,9 +11,9 @@ POOL_NAMES = {
     "gpu_bytes": "GPU memory",
     "host_ram": "host RAM",
     "kv_pages": "KV pages",
-    "hisparse_logical": "HiSparse logical pool",
-    "hisparse_device": "HiSparse device pool",
-    "hisparse_host": "HiSparse host pool",
+    "hisparse_logical": "HiSparse logical pages",
+    "hisparse_device": "HiSparse device pages",
+    "hisparse_host": "HiSparse host pages",
     "state_slots": "state slots",
     "request_rows": "request rows",
 }
@@ -34,6 +34,7 @@ class PoolRow:
     peak: int | None  # in the simulated run
     bound: Bound | None
     exact: bool
+    is_main: bool = True  # the pool as a whole, and not a further condition on it
 
     @property
     def demand(self) -> int:
@@ -53,8 +54,8 @@ class PoolRow:
 
     @property
     def headroom(self) -> str:
-        if self.demand > 2 * self.capacity > 0:
-            return f"{self.demand / self.capacity:,.1f}x over"
+        if self.demand > self.capacity:
+            return "none"
         return format_share(1 - self.demand / self.capacity) if self.capacity > 0 else "-"
 
     def percent(self, value: int) -> float:
@@ -67,22 +68,21 @@ class PoolRow:
 def pool_rows(answer: Answer) -> list[PoolRow]:
     """A row for each bound, and for each pool of the run that has none."""
     pools = [series for series in answer.timeline if series.name in POOL_NAMES and series.capacity]
-    rows = []
+    rows: list[PoolRow] = []
+    bounded: set[tuple[str, str]] = set()
     for bound in answer.bounds:
-        series = next((series for series in pools if _measures(series, bound)), None)
-        if series:
-            pools.remove(series)
-        rows.append(
-            PoolRow(bound.role, bound.label, bound.unit, bound.capacity, _peak(series), bound, bound.exact)
-        )
-    bounded = {(bound.role, bound.pool) for bound in answer.bounds}
+        is_main = bound.unit != "tokens" and (bound.role, bound.pool) not in bounded
+        peak = _peak(next((series for series in pools if is_main and _measures(series, bound)), None))
+        label = POOL_NAMES[bound.pool] if is_main else bound.label
+        rows.append(PoolRow(bound.role, label, bound.unit, bound.capacity, peak, bound, bound.exact, is_main))
+        bounded |= {(bound.role, bound.pool)} if is_main else set()
     for series in pools:
         if (series.role, series.name) not in bounded:
             label, exact = POOL_NAMES[series.name], series.name != "gpu_bytes"
             rows.append(
                 PoolRow(series.role, label, series.unit, series.capacity or 0, _peak(series), None, exact)
             )
-    return sorted(rows, key=lambda row: row.role == "decode")
+    return sorted(rows, key=lambda row: (row.role == "decode", not row.is_main))
 
 
 def _measures(series: Series, bound: Bound) -> bool:

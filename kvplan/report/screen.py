@@ -57,7 +57,7 @@ class Screen:
 
     def _hang(self, lead: Text, body: Text) -> None:
         room = self.width - lead.cell_len
-        if body.cell_len > room < self.width // 3:
+        if body.cell_len > room < self.width // 4:
             self._lines.append(lead)
             lead, room = Text(" " * 4), self.width - 4
         # A word too long for the line (a path, a URL) overruns it, and so can still be copied.

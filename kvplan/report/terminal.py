@@ -1,6 +1,7 @@
 """An answer as one screen: the verdict, what to run, what is full, how fast it goes."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from kvplan.planner.answer import Answer, Attack, Fix, ServerPlan
 from kvplan.report import wording
@@ -17,7 +18,8 @@ VERDICT_STYLES = {
     "wont-start": "red",
 }
 TONE_STYLES = {"good": "green", "warn": "yellow", "bad": "red"}
-RUNNERS_UP = 4
+_IN_SUBJECT = ("model", "gpus", "gpu", "sglang")
+RUNNERS_UP = 3
 ERROR_LINES = 6  # of the engine's message; JSON and the page have them all
 
 
@@ -44,11 +46,11 @@ def render_answer(answer: Answer) -> str:
 def _verdict(screen: Screen, answer: Answer) -> None:
     name = (wording.VERDICT_NAMES[answer.verdict], f"bold {VERDICT_STYLES[answer.verdict]}")
     screen.say(name, (f" {wording.scope(answer)}", "bold"))
-    screen.say(wording.subject(answer))
-    if assumed := wording.assumptions(answer):
-        screen.say(
-            (", ".join(f"{name} {value}" for name, value in assumed), "dim"), lead=("Assumed: ", "dim")
-        )
+    defaults = [f"--{name}" for name in _IN_SUBJECT if name in answer.assumed]
+    screen.say(wording.subject(answer), (f" (default {', '.join(defaults)})" if defaults else "", "dim"))
+    stated = (*_IN_SUBJECT, "max-input", "max-output")
+    if assumed := [f"{name} {value}" for name, value in wording.assumptions(answer) if name not in stated]:
+        screen.say((f"Assumed: {', '.join(assumed)}", "dim"))
     for warning in answer.warnings:
         screen.say(warning, lead=("Warning: ", "yellow"))
 
@@ -78,14 +80,20 @@ def _commands(screen: Screen, servers: Sequence[ServerPlan], router_command: str
 
 
 def _pools(screen: Screen, answer: Answer) -> None:
-    rows = pool_rows(answer)
+    """Further conditions on a pool are left to JSON and the page, unless they fail."""
+    rows = [row for row in pool_rows(answer) if row.bound or answer.kind != "recommend"]
     for server in answer.servers:
         screen.gap()
-        title = "pool" if server.role == "unified" else f"{server.role} pool"
-        if own := [row for row in rows if row.role == server.role]:
-            _pool_table(screen, title, own)
+        own = [row for row in rows if row.role == server.role]
+        if main := [row for row in own if row.is_main]:
+            _pool_table(screen, "pool" if server.role == "unified" else f"{server.role} pool", main)
         if sentence := wording.memory_sentence(server):
             screen.say((sentence, "dim"))
+        for row in own:
+            if row.bound and row.status and answer.verdict != "safe":
+                sizes = "" if row.is_main else f" ({row.amount(row.demand)} of {row.amount(row.capacity)})"
+                title = f"{row.label[0].upper()}{row.label[1:]}{sizes}, {row.status}: "
+                screen.say((title, TONE_STYLES[row.tone]), row.bound.why, lead=("- ", "dim"))
 
 
 def _pool_table(screen: Screen, title: str, rows: list[PoolRow]) -> None:
@@ -95,14 +103,9 @@ def _pool_table(screen: Screen, title: str, rows: list[PoolRow]) -> None:
     if any(row.bound for row in rows):
         columns["worst case"] = [row.amount(row.bound.worst_case if row.bound else None) for row in rows]
     columns["capacity"] = [row.amount(row.capacity) for row in rows]
-    columns["headroom"] = [(row.headroom, TONE_STYLES[row.tone]) for row in rows]
-    columns[""] = [_basis(row) for row in rows]
+    columns["headroom"] = [(row.status or row.headroom, TONE_STYLES[row.tone]) for row in rows]
+    columns[""] = [("exact" if row.exact else "estimated", "dim") for row in rows]
     screen.table(list(zip(*columns.values(), strict=True)), f"<{'>' * (len(columns) - 2)}<", list(columns))
-
-
-def _basis(row: PoolRow) -> Span:
-    basis = "exact" if row.exact else "estimated"
-    return (f"{basis}, {row.status}", TONE_STYLES[row.tone]) if row.status else (basis, "dim")
 
 
 def _speed(screen: Screen, answer: Answer) -> None:
@@ -111,8 +114,12 @@ def _speed(screen: Screen, answer: Answer) -> None:
     if not figures:
         return
     screen.gap()
-    screen.say(wording.run_sentence(metrics))
-    screen.table([(f.name, (f.value, "bold"), f.error, (f.detail, "dim")) for f in figures], "<><<")
+    if answer.kind == "simulate":
+        screen.table([(f.name, (f.value, "bold"), f.error, (f.detail, "dim")) for f in figures], "<><<")
+    else:
+        spans: list[list[Span]] = [[", ", f"{f.name} ", (f.value, "bold"), f" {f.error}"] for f in figures]
+        screen.say(*list(chain(*spans))[1:])
+    screen.say((wording.run_sentence(metrics), "dim"))
     if answer.verdict == "safe":
         for failure in answer.failures:
             screen.say((wording.failure_title(failure), "yellow"), ". No request is lost.")
@@ -149,25 +156,23 @@ def _runners_up(screen: Screen, answer: Answer) -> None:
     others = wording.runners_up(answer)[:RUNNERS_UP]
     if not others:
         return
-    screen.heading(wording.runners_up_title(answer))
+    screen.gap()
     rows: list[Sequence[Span]] = [
         (
             format_rate(other.output_tok_s),
             format_ms(other.ttft_ms),
             format_ms(other.tpot_ms),
-            (other.verdict, VERDICT_STYLES[other.verdict]),
-            other.label,
+            other.label if other.verdict == "safe" else (f"{other.label} ({other.verdict})", "yellow"),
         )
         for other in others
     ]
-    errors = [(wording.error_mark(answer, quantity), "dim") for quantity in ("throughput", "ttft", "tpot")]
-    screen.table([(*errors, "", ""), *rows], ">>><<", ("tok/s", "TTFT", "TPOT", "verdict", ""))
+    quantities = (("tok/s", "throughput"), ("TTFT", "ttft"), ("TPOT", "tpot"))
+    header = [f"{title} {wording.error_mark(answer, quantity)}" for title, quantity in quantities]
+    screen.table(rows, ">>><", (*header, wording.runners_up_title(answer)))
 
 
 def _remarks(screen: Screen, answer: Answer) -> None:
-    if answer.notes:
-        screen.heading("Notes")
-        screen.bullets(answer.notes)
+    screen.gap()
+    screen.bullets(answer.notes)
     if answer.conditions:
-        screen.heading("The verdict rests on")
-        screen.bullets(answer.conditions)
+        screen.say(("Conditions: ", "bold"), " ".join(answer.conditions), lead=("- ", "dim"))

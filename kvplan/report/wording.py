@@ -105,18 +105,18 @@ def server_title(server: ServerPlan) -> str:
 
 def memory_sentence(server: ServerPlan) -> str:
     memory = server.memory
-    ranked = sorted(memory.gpu_bytes.items(), key=lambda part: -part[1])
-    large = [(part_name(name), size) for name, size in ranked[:4] if size]
-    rest = sum(size for _, size in ranked[4:])
-    parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in large + [("other", rest)] * bool(rest))
-    return f"{f'Each GPU: {parts}. ' if parts else ''}{scheduler_sentence(memory)}".strip()
+    if not memory.gpu_bytes:
+        return ""
+    largest = sorted(memory.gpu_bytes.items(), key=lambda part: -part[1])[:3]
+    parts = ", ".join(f"{part_name(name)} {format_bytes(size)}" for name, size in largest)
+    return f"Largest parts: {parts}. {scheduler_sentence(memory)}"
 
 
 def scheduler_sentence(memory: ServerMemory) -> str:
     if not memory.max_total_num_tokens:
         return ""
-    requests = counted(memory.max_running_requests, "running request")
-    return f"Each scheduler: {memory.max_total_num_tokens:,} tokens, {requests}."
+    requests = counted(memory.max_running_requests, "request")
+    return f"A scheduler holds {memory.max_total_num_tokens:,} tokens and runs at most {requests}."
 
 
 def budget_titles(runs: Sequence[RunView]) -> list[tuple[str, ServerMemory]]:
@@ -200,7 +200,7 @@ def run_sentence(metrics: Metrics) -> str:
     done = "" if metrics.completed == metrics.requests else f"{metrics.completed:,} of "
     sentence = f"{done}{counted(metrics.requests, 'request')} served in {format_seconds(metrics.duration_s)}"
     if metrics.peak_running:
-        sentence += f", up to {metrics.peak_running:,} at once a scheduler"
+        sentence += f", up to {metrics.peak_running:,} at once on a scheduler"
     if metrics.cached_tokens and metrics.input_tokens:
         sentence += f", {format_share(min(1, metrics.cached_tokens / metrics.input_tokens))} cache hits"
     return sentence
@@ -254,4 +254,4 @@ def runners_up(answer: Answer) -> list[Alternative]:
 
 
 def runners_up_title(answer: Answer) -> str:
-    return f"Runners-up, of {answer.candidates:,} weighed" if answer.candidates else "Runners-up"
+    return f"runners-up, of {answer.candidates:,} weighed" if answer.candidates else "runners-up"

@@ -1,0 +1,298 @@
+"""`planner validate`: the predictions held against the real thing."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from kvplan._errors import InputError
+from kvplan.cli import options
+from kvplan.cli.command import Command, Given, Option, Section
+from kvplan.cli.console import show, tell, working
+from kvplan.cli.outputs import Renderers, announce, output_files, unused_name, write_files
+from kvplan.cli.values import count
+
+if TYPE_CHECKING:
+    from kvplan.planner.answer import Answer
+    from kvplan.validate.checks import Check
+    from kvplan.validate.suite import Suite
+
+
+def validate(given: Given) -> int:
+    """Hold the predictions against the real thing.
+
+    Without a command, it runs whatever this machine can, and lists the rest as not run.
+    """
+    paths = output_files(given, ["json"])
+    suite = _suite(given, _plan(given))
+    with working("Validating") as progress:
+        checks = suite.everything(progress)
+    return _report(suite, checks, given, paths)
+
+
+def kernels(given: Given) -> int:
+    """Run the plan's worst batch through the real indexer.
+
+    Chunked and streaming must select what dense selects, and peak bytes must match. It runs at full size on
+    CUDA; on a CPU, scaled down, and at full size on meta tensors.
+    """
+    return _check_plan("kernels", given)
+
+
+def allocators(given: Given) -> int:
+    """Replay a run through real page allocators.
+
+    Free counts must match at every step, and a predicted overflow must happen at the predicted step. With
+    --engine-python, SGLang's own allocator is driven too.
+    """
+    return _check_plan("allocators", given)
+
+
+def hardware(given: Given) -> int:
+    """Rehearse one rank on one GPU, with no model download.
+
+    Allocates the weights' size and the real pools, runs the worst batch in what is left, and compares the
+    bytes with the plan. With --device cpu it runs scaled down.
+    """
+    return _check_plan("hardware", given)
+
+
+def engine(given: Given) -> int:
+    """Compare with SGLang's scheduler, step for step.
+
+    Runs the real scheduler on a CPU: on random scenarios, or with --plan or --launch on that plan, scaled
+    down.
+    """
+    paths = output_files(given, ["json"])
+    if "build" in given:
+        python = _build_environment(given)
+        if "scenarios" not in given:
+            return _show_environment(python, given)
+        given = given | {"engine_python": python}
+    has_plan = given.keys() & {"plan", "launch", "scenario"}
+    suite = _suite(given, _plan(given) if has_plan else None)
+    with working("Running SGLang's scheduler") as progress:
+        checks = suite.engine(progress)
+    return _report(suite, checks, given, paths)
+
+
+def server(given: Given) -> int:
+    """Compare a plan with a real server's log or URL.
+
+    Shows predicted against real pool size and free memory, and names a crash in the log with its cause and
+    fix. A URL is only read. Without --plan or --launch, a file's own launch flags are the plan.
+    """
+    from kvplan.planner.rebuild import deployment_of
+    from kvplan.validate.server import check_server, logged_timeline, observe_server
+
+    if "source" not in given:
+        raise InputError(
+            "Name the server's log, its saved server info, or its URL: planner validate server FILE."
+        )
+    paths = output_files(given, ["json", "png", "svg"], [given["source"]])
+    with working("Reading the server"):
+        observed = observe_server(given["source"])
+    if not given.keys() & {"plan", "launch", "scenario"} and os.path.isfile(given["source"]):
+        given = given | ({"launch": (given["source"],)} if "tp_size" in observed.args else {})
+        given = ({"sglang": observed.release} if observed.release else {}) | given
+    plan = _plan(given)
+    deployment = None if plan.verdict == "wont-start" else deployment_of(plan)
+
+    def picture(kind: str) -> bytes:
+        from kvplan.report.plots.logged import render_logged
+
+        return render_logged(
+            plan, logged_timeline(deployment, observed) if deployment else (), observed, kind
+        )
+
+    checks = check_server(deployment, observed, plan.failures)
+    pictures = {"png": lambda: picture("png"), "svg": lambda: picture("svg")}
+    return _report(_suite(given, plan), checks, given, paths, pictures)
+
+
+def replay(given: Given) -> int:
+    """Replay a recording of the real scheduler.
+
+    With --json it prints the simulator's own steps and outcome. If the file holds recorded results too, it
+    names the first step and column that differ, and exits 1.
+    """
+    from kvplan.planner.saved import to_json
+    from kvplan.validate.recording import read_recording
+    from kvplan.validate.replay import first_difference, replay
+
+    if "source" not in given:
+        raise InputError("Name the recording to replay: planner validate replay RUN.json.")
+    paths = output_files(given, ["json"], [given["source"]])
+    recorded = read_recording(given["source"])
+    simulated = replay(recorded)
+    compared = bool(recorded.get("steps") or recorded.get("outcome"))
+    difference = first_difference(recorded, simulated)
+    document = to_json({"compared": compared, "difference": difference, **simulated})
+    write_files(paths, {"json": lambda: document})
+    if given.get("json"):
+        show(document)
+        if difference:
+            tell(f"Differs at {difference}")
+    else:
+        from kvplan.report.checks import render_replay
+
+        show(render_replay(simulated, compared, str(difference or "")))
+    announce(paths)
+    return 1 if difference else 0
+
+
+def _check_plan(name: str, given: Given) -> int:
+    paths = output_files(given, ["json"])
+    suite = _suite(given, _plan(given))
+    with working(f"Validating the {name}"):
+        checks = getattr(suite, name)()
+    return _report(suite, checks, given, paths)
+
+
+def _plan(given: Given) -> "Answer":
+    from kvplan.cli.scenario import read_scenario, refuse_scenario_options
+    from kvplan.planner.rebuild import default_plan
+    from kvplan.planner.saved import load_answer
+
+    if "plan" not in given:
+        with working("Planning"):
+            return default_plan(read_scenario(given))
+    if "scenario" in given:
+        raise InputError("Give --plan or --scenario, not both.")
+    others = {name: value for name, value in given.items() if name != "seed"}  # that seeds the scenarios too
+    refuse_scenario_options(others, "--plan is taken as it was saved")
+    return load_answer(given["plan"])
+
+
+def _suite(given: Given, plan: "Answer | None") -> "Suite":
+    from kvplan.validate.suite import ENGINE_PYTHON_VARIABLE, Suite
+
+    settings = {
+        name: given[name] for name in ("device", "scenarios", "seed", "expect_overflow") if name in given
+    }
+    python = given.get("engine_python", os.environ.get(ENGINE_PYTHON_VARIABLE) or None)
+    return Suite(plan, engine_python=python, **settings)
+
+
+def _report(
+    suite: "Suite", checks: Sequence["Check"], given: Given, paths: list[str], more: Renderers | None = None
+) -> int:
+    from kvplan.planner.saved import to_json
+    from kvplan.report.checks import render_checks
+    from kvplan.report.wording import subject
+
+    report = suite.report(checks)
+    if report.status == "not-run":
+        if given.get("json"):
+            show(to_json(report))
+        reasons = dict.fromkeys(check.detail.rstrip(".") for check in checks)
+        raise InputError(f"No check could run: {'; '.join(reasons)}.")
+    if "cuda" in report.device and not paths and not given.get("json") and os.access(".", os.W_OK):
+        paths = [unused_name("validation.json")]  # time on a GPU is dear, so its figures are kept
+    write_files(paths, {"json": lambda: to_json(report), **(more or {})})
+    about = f"The plan: {subject(suite.plan)} ({suite.plan.verdict})" if suite.plan else ""
+    show(to_json(report) if given.get("json") else render_checks(checks, about))
+    announce(paths)
+    return 1 if report.status == "failed" else 0
+
+
+def _build_environment(given: Given) -> str:
+    from kvplan.spec.releases import NEWEST_RELEASE
+    from kvplan.validate.engine import build_engine_env
+
+    return str(build_engine_env(given["build"], given.get("sglang", NEWEST_RELEASE), announce=tell))
+
+
+def _show_environment(python: str, given: Given) -> int:
+    from kvplan.planner.saved import to_json
+
+    advice = f"Ready. Now run:\nplanner validate engine --engine-python {shlex.quote(python)}\n"
+    show(to_json({"engine_python": python}) if given.get("json") else advice)
+    return 0
+
+
+_PLAN = (
+    Section(
+        "The plan",
+        (
+            Option("--plan", "FILE", "Saved with -o plan.json. Default: what the options below describe."),
+            options.SCENARIO_OPTION,
+        ),
+    ),
+    options.briefly(options.HARDWARE, options.SERVERS, options.GOALS, *options.WORKLOAD),
+)
+_RESULTS = options.results("Save the report as .json, with the device, versions and figures.")
+_DEVICE = Option("--device", "DEVICE", "A torch device: cuda, cuda:1 or cpu. Default: CUDA, if there is one.")
+_ENGINE_PYTHON = Option(
+    "--engine-python", "PATH", "An interpreter with SGLang. Default: $KVPLAN_ENGINE_PYTHON."
+)
+_SCENARIOS = Option("--scenarios", "N", "How many random scenarios; --seed picks them.", count)
+_BUILD = Option(
+    "--build", "FOLDER", "Build an environment there, in which --sglang's scheduler runs on a CPU."
+)
+_EXPECT = Option("--expect-overflow", "", "Confirm that a plan predicted to crash does run out of memory.")
+_SOURCE = Option("", "SOURCE", "A log, saved server info, or the server's http(s) URL.", field="source")
+_RUN = Option("", "RUN", "A recording, as JSON; it may be gzipped.", field="source")
+
+
+def _options(*own: Option) -> Section:
+    return Section("Options", own)
+
+
+VALIDATE = Command(
+    "validate",
+    validate,
+    (_options(_DEVICE, _ENGINE_PYTHON, _SCENARIOS), _RESULTS, *_PLAN),
+    ("planner validate", "planner validate --plan plan.json -o validation.json"),
+    (
+        Command(
+            "replay",
+            replay,
+            (_options(_RUN), options.results("Save the steps and outcome as .json.")),
+            ("planner validate replay run.json --json",),
+        ),
+        Command(
+            "engine",
+            engine,
+            (_options(_ENGINE_PYTHON, _SCENARIOS, _BUILD), _RESULTS, *_PLAN),
+            (
+                "planner validate engine --build engine-env --sglang 1.0.1",
+                "planner validate engine --engine-python engine-env --scenarios 50 --seed 1",
+            ),
+        ),
+        Command(
+            "kernels",
+            kernels,
+            (_options(_DEVICE), _RESULTS, *_PLAN),
+            ("planner validate kernels --plan plan.json",),
+        ),
+        Command(
+            "allocators",
+            allocators,
+            (_options(_ENGINE_PYTHON), _RESULTS, *_PLAN),
+            ("planner validate allocators --plan plan.json --engine-python engine-env",),
+        ),
+        Command(
+            "hardware",
+            hardware,
+            (_options(_DEVICE, _EXPECT), _RESULTS, *_PLAN),
+            (
+                "planner validate hardware --plan plan.json -o rehearsal.json",
+                "planner validate hardware --plan crash.json --expect-overflow --device cpu",
+            ),
+        ),
+        Command(
+            "server",
+            server,
+            (
+                _options(_SOURCE),
+                options.results("Save the report (.json), or logged over predicted usage (.png, .svg)."),
+                *_PLAN,
+            ),
+            (
+                "planner validate server serve.log --plan plan.json -o usage.png",
+                "planner validate server http://127.0.0.1:30000 --plan plan.json",
+            ),
+        ),
+    ),
+)

@@ -1,0 +1,30 @@
+"""What a real server logged, drawn over the predicted timeline."""
+
+from collections.abc import Sequence
+
+from kvplan._errors import InputError
+from kvplan.planner.answer import Answer
+from kvplan.report import wording
+from kvplan.report.plots.sheet import render_panels
+from kvplan.report.plots.timelines import timeline_panels
+from kvplan.report.runs import RunView
+from kvplan.sim.run import Series
+from kvplan.spec.logs.observed import Observed
+
+
+def render_logged(plan: Answer, logged: Sequence[Series], observed: Observed, kind: str) -> bytes:
+    """Only what the log shows gets a panel. Both clocks start at the first batch."""
+    if not logged:
+        raise InputError(
+            f"There is no usage to draw: {observed.source} logs no batch of a server that starts."
+        )
+    shown = {(series.role, series.name) for series in logged}
+    predicted = tuple(series for series in plan.timeline if (series.role, series.name) in shown)
+    failures = tuple(incident.failure for incident in observed.incidents or ())
+    crashed = any(failure.kind == "crash" for failure in failures)
+    runs = [
+        RunView("predicted", plan.verdict, plan.servers, predicted),
+        RunView("logged", "crashes" if crashed else "survived", (), tuple(logged), failures),
+    ]
+    subtitle = f"{wording.subject(plan)}; logged in {observed.source}"
+    return render_panels("Logged against predicted usage", subtitle, timeline_panels(runs), kind)
