@@ -34,7 +34,7 @@ def engine_topk(
     `keeps_last_piece` alive while it allocates the next.
     """
     shape = checked_shape(inputs, top_k, requests)
-    chosen = choose_backend(backend, inputs, top_k)
+    chosen = choose_backend(backend, inputs, top_k, "dense")
     step, elements = shape.rows, shape.rows * shape.keys
     if budget_bytes is not None and elements >= _NEVER_SPLIT_ELEMENTS and 4 * elements > budget_bytes:
         step = budget_bytes // (4 * (round_up(shape.keys, 256) if pads_rows else shape.keys))

@@ -1,6 +1,6 @@
 """The DSA indexer's entry point: check the arguments, choose a backend, follow the workspace plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, get_args
 
@@ -16,8 +16,8 @@ from kvplan.kernels.triton_backend import TritonIndexer, why_no_triton
 from kvplan.spec.workspace import Backend, Strategy, plan_workspace
 
 INDEXERS: dict[Backend, type[Indexer]] = {
-    "deep_gemm": DeepGemmIndexer,
     "triton": TritonIndexer,
+    "deep_gemm": DeepGemmIndexer,
     "torch": TorchIndexer,
 }
 _WHY_NOT: dict[Backend, Callable[[Inputs, int], str | None]] = {
@@ -60,7 +60,7 @@ def indexer_topk(
     if budget_bytes is not None:
         budget_bytes = whole_number("budget_bytes", budget_bytes, 1)
     shape = checked_shape(inputs, top_k, requests)
-    chosen = choose_backend(backend, inputs, shape.top_k)
+    chosen = choose_backend(backend, inputs, shape.top_k, strategy)
     workspace = plan_workspace(shape, strategy, chosen, budget_bytes, on_cpu=q.is_cpu)
     if not shape.rows:
         return torch.empty((0, shape.top_k), dtype=torch.int32, device=q.device)
@@ -74,18 +74,23 @@ def indexer_topk(
     return indexer.result
 
 
-def usable_backends(inputs: Inputs, top_k: int) -> list[Backend]:
-    """Those that run these inputs at speed, fastest first. Triton's interpreter is no speed."""
+def usable_backends(inputs: Inputs, top_k: int) -> Iterator[Backend]:
+    """Those that can run these inputs, other than in Triton's interpreter."""
     candidates: Sequence[Backend] = list(INDEXERS) if inputs.q.is_cuda else ["torch"]
     if inputs.q.is_meta:
         candidates = ["triton", "torch"]
-    return [backend for backend in candidates if _WHY_NOT[backend](inputs, top_k) is None]
+    return (backend for backend in candidates if _WHY_NOT[backend](inputs, top_k) is None)
 
 
-def choose_backend(backend: Backend | Literal["auto"], inputs: Inputs, top_k: int) -> Backend:
+def choose_backend(
+    backend: Backend | Literal["auto"], inputs: Inputs, top_k: int, strategy: Strategy
+) -> Backend:
     _check_choice("backend", backend, ("auto", *INDEXERS))
     if backend == "auto":
-        return usable_backends(inputs, top_k)[0]
+        # DeepGEMM spreads only rows over the GPU, so it wins one large call and loses many small ones.
+        if strategy == "dense" and inputs.q.is_cuda and why_no_deep_gemm(inputs, top_k) is None:
+            return "deep_gemm"
+        return next(usable_backends(inputs, top_k))
     if reason := _WHY_NOT[backend](inputs, top_k):
         raise InputError(f"backend={backend!r} cannot run: {reason}. backend='torch' runs anywhere.")
     return backend

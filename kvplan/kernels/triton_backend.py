@@ -3,7 +3,6 @@
 import gc
 from functools import cached_property
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ _MAX_GRID_HEIGHT = 65535
 
 
 def score_options(heads: int, head_dim: int) -> dict[str, int]:
-    """The score kernel's constants and launch options, tuned on an H100."""
+    """The score kernel's constants and launch options, tuned on an H200."""
     padded_heads = _power_of_two(max(heads, 8))
     return {
         "HEADS": heads,
@@ -43,7 +42,7 @@ def select_options(top_k: int) -> dict[str, int]:
 def why_no_triton(inputs: Inputs, top_k: int) -> str | None:
     """Why this backend cannot take these inputs, and the way out."""
     _, heads, dim = inputs.q.shape
-    if find_spec("triton") is None:
+    if find_spec("triton") is None and not inputs.q.is_meta:
         return "Triton is not installed: pip install 'kvplan[kernels]' (Linux only)"
     if heads > 128 or dim not in (32, 64, 128, 256) or top_k > _MAX_TOP_K:
         return f"it takes up to 128 heads of 32, 64, 128 or 256 dimensions, and top_k up to {_MAX_TOP_K}"
@@ -58,10 +57,7 @@ def why_no_triton(inputs: Inputs, top_k: int) -> str | None:
 
 class TritonIndexer(Indexer):
     def __init__(self, inputs: Inputs, shape: IndexerShape, tiling: Tiling) -> None:
-        from kvplan.kernels import triton_kernels
-
         super().__init__(inputs, shape, tiling)
-        self._kernels = triton_kernels
         self._score_options = score_options(shape.heads, shape.head_dim)
         if inputs.q.is_cpu:  # the interpreter pays in full for tiles beyond a window
             self._score_options["TILES"] = 2
@@ -113,9 +109,7 @@ class TritonIndexer(Indexer):
             ceil_div(positions, options["TILES"] * options["TILE_KEYS"]),
         )
         sizes = (self.shape.keys, block.row_start, block.row_stop, int(relative), offset, scores.shape[1])
-        self._launch(
-            self._kernels.score_kernel, grid, *self.inputs, scores, scores.stride(0), *sizes, **options
-        )
+        self._launch("score_kernel", grid, *self.inputs, scores, scores.stride(0), *sizes, **options)
 
     def _select_from(
         self, scores: Tensor, block: Span, *, relative: bool, offset: int, is_last: bool
@@ -123,11 +117,13 @@ class TritonIndexer(Indexer):
         tensors = (self.inputs.starts, self.inputs.ends, self._candidates, self._state, self.result)
         sizes = (block.row_start, int(relative), offset, scores.shape[1], self.shape.top_k, int(is_last))
         arguments = (scores, scores.stride(0), *tensors, *sizes)
-        self._launch(self._kernels.select_kernel, (block.rows,), *arguments, **self._select_options)
+        self._launch("select_kernel", (block.rows,), *arguments, **self._select_options)
 
-    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Tensor | int, **options: int) -> None:
+    def _launch(self, kernel: str, grid: tuple[int, ...], *arguments: Tensor | int, **options: int) -> None:
         if all(grid) and not self.result.is_meta:
-            kernel[grid](*arguments, **options)
+            from kvplan.kernels import triton_kernels
+
+            getattr(triton_kernels, kernel)[grid](*arguments, **options)
 
 
 def _interpreted() -> bool:

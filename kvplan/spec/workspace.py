@@ -128,8 +128,7 @@ _TORCH_CPU_TILING: Final = Tiling(rows=64, columns=8192, tile_rows=8, tile_keys=
 
 def candidate_slots(top_k: int) -> int:
     """Candidates that the Triton selection keeps for a row, between one cut to `top_k` and the next."""
-    power = 1 << (top_k - 1).bit_length()
-    return max(2 * power, min(8 * power, 4096), 128)
+    return max(2 << (top_k - 1).bit_length(), 128)
 
 
 def scratch_bytes(shape: IndexerShape, tiling: Tiling, backend: Backend, on_cpu: bool) -> int:

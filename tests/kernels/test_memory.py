@@ -18,7 +18,7 @@ INCIDENT = [(1024, 132_096)] * 12  # the batch of sglang#38469, with kpool 4
 
 
 def peak(inputs, top_k, **options):
-    if inputs.q.is_cuda:  # cuBLAS takes its workspace once for the process
+    if inputs.q.is_cuda:  # cuBLAS and DeepGEMM each take a workspace once for the process
         indexer_topk(*inputs, top_k, **options)
     return workspace_peak(inputs.q.device, lambda: indexer_topk(*inputs, top_k, **options))[1]
 
@@ -153,6 +153,7 @@ def test_the_incident_for_real(target):
     inputs, requests = sample_inputs(INCIDENT, 32, 128, target.device, kpool=4)
     shape = indexer_shape(INCIDENT, 32, 128, 2048, 4)
     expected = indexer_topk(*inputs, 512, backend="torch").sort().values
+    indexer_topk(*inputs, 512, backend=target.backend)
     for strategy in STRATEGIES:
         options = {"strategy": strategy, "backend": target.backend, "requests": requests}
         result, measured = workspace_peak(target.device, lambda o=options: indexer_topk(*inputs, 512, **o))

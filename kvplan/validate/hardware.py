@@ -1,0 +1,193 @@
+"""A rehearsal of one rank on one GPU, with no model: a block for the weights, real pools, the worst batch."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from kvplan._errors import InputError
+from kvplan._units import GIB, KIB, MIB, format_bytes, round_down
+from kvplan.spec.gpu import find_gpu
+from kvplan.spec.overheads import context_bytes, device_bytes
+from kvplan.spec.scratch import prefill_scratch
+from kvplan.spec.server import Server
+from kvplan.validate.checks import Check
+from kvplan.validate.hardware_device import (
+    Gauge,
+    describe_device,
+    device_name,
+    find_device,
+    gauge_for,
+    status_of,
+    why_no_gpu,
+)
+from kvplan.validate.hardware_host import check_host_pool
+from kvplan.validate.hardware_pools import device_layouts
+from kvplan.validate.hardware_scale import POOLS, scaled_down, worst_step_bytes
+from kvplan.validate.kernels_batch import IndexerBatch, engine_scores, worst_batch
+from kvplan.workload.traffic import Limits
+
+__all__ = ["check_hardware", "describe_device"]
+
+_SMALL_TABLES_BYTES = 16 * KIB  # the plan leaves out HiSparse's few fixed entries
+_CARD_TOLERANCE_BYTES = 256 * MIB  # between drivers
+_CONTEXT_TOLERANCE = 1.5  # what the plan's margin allows
+_SHARED_CARD_BYTES = 2 * GIB  # no context is this much larger
+_SEGMENT_BYTES = 2 * MIB
+_UNMEASURED = ("weights", "CUDA graphs", "NCCL and library workspaces", "the model's activations")
+
+
+def check_hardware(
+    server: Server, limits: Limits, device: str | None = None, expect_overflow: bool = False
+) -> list[Check]:
+    """Full size on a GPU that has room for the pools and the batch; otherwise scaled down.
+
+    With `expect_overflow`, the worst batch passes by running out of memory as the plan predicts.
+    """
+    found = find_device(device)
+    where = device_name(found)
+    if device is None and found.type == "cpu":
+        reason = f"there is no GPU ({why_no_gpu()}). --device cpu rehearses the plan scaled down"
+        return [Check("hardware rehearsal", "not-run", where, detail=reason)]
+    checks = list(_check_card(found)) if found.type == "cuda" else []
+    if found.type == "cpu" or torch.cuda.mem_get_info(found)[0] < _played_bytes(server) + GIB:
+        server, where = scaled_down(server, limits), f"{where}, scaled down"
+    elif server.platform.gpu.name not in where:
+        where = f"{where}, left with the free memory of the plan's {server.platform.gpu.name}"
+    checks += check_host_pool(server, found, where)
+    checks += _Rehearsal(server, limits, found, where).run(expect_overflow)
+    reason = "measuring this takes the model itself; a block of the estimated size stood in"
+    return checks + [Check(name, "not-run", where, detail=reason) for name in _UNMEASURED]
+
+
+def _played_bytes(server: Server) -> int:
+    """The part of the card that is played for real: the pools, and what they leave free."""
+    memory = server.memory
+    return memory.free_bytes + sum(memory.gpu_bytes.get(part, 0) for part in POOLS)
+
+
+def _check_card(device: torch.device) -> Iterator[Check]:
+    """The card against our figures for its type, whichever type the plan is for."""
+    where, gpu = device_name(device), None
+    with suppress(InputError):
+        gpu = find_gpu(where)
+    if gpu is None:
+        yield Check("the card's memory", "not-run", where, detail="the planner has no figures for this GPU")
+        return
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    close = abs(total - device_bytes(gpu)) <= _CARD_TOLERANCE_BYTES
+    yield Check("the card's memory", status_of(close), where, device_bytes(gpu), total, "bytes")
+    name, predicted = "CUDA context, without NCCL", context_bytes(gpu, 1)
+    measured = total - free - torch.cuda.memory_reserved(device)
+    if measured > predicted + _SHARED_CARD_BYTES:
+        yield Check(name, "not-run", where, detail=f"{format_bytes(measured)} are in use: the GPU is shared")
+    else:
+        yield Check(
+            name, status_of(measured <= _CONTEXT_TOLERANCE * predicted), where, predicted, measured, "bytes"
+        )
+
+
+class _Rehearsal:
+    def __init__(self, server: Server, limits: Limits, device: torch.device, where: str) -> None:
+        self._server, self._device, self._where = server, device, where
+        self._prefills = worst_batch(server, limits)
+        self._step_bytes = worst_step_bytes(server, limits)
+        self._held: list[Tensor] = []
+        self._making = ""  # what the next allocation is for
+
+    def run(self, expect_overflow: bool) -> list[Check]:
+        checks: list[Check] = []
+        if engine_scores(self._server, self._prefills):  # kernels load now, as they have in a warm server
+            _ = IndexerBatch(self._server, self._prefills, self._device).backends
+        with gauge_for(self._device, self._server.memory.total_bytes) as gauge:
+            try:
+                self._hold_the_rest(gauge)
+                checks += self._make_pools(gauge)
+                checks += self._run_worst_step(gauge, expect_overflow)
+            except torch.OutOfMemoryError:
+                checks.append(self._check("start-up", False, "fits", "runs out", "", f"at {self._making}"))
+            finally:
+                self._held.clear()
+                gauge.collect()
+            left = gauge.allocated()
+        return [*checks, self._check("left allocated afterwards", left == 0, 0, left)]
+
+    def _check(
+        self,
+        name: str,
+        holds: bool,
+        predicted: int | str,
+        measured: int | str,
+        unit: str = "bytes",
+        detail: str = "",
+    ) -> Check:
+        return Check(name, status_of(holds), self._where, predicted, measured, unit, detail)
+
+    def _hold(self, what: str, size_bytes: int) -> None:
+        self._making = what
+        self._held.append(torch.empty(max(size_bytes, 0), dtype=torch.uint8, device=self._device))
+
+    def _hold_the_rest(self, gauge: Gauge) -> None:
+        """One block for the weights, the other estimates, and this card's difference from the plan's."""
+        size_bytes = gauge.free() - _played_bytes(self._server)
+        self._hold("the block for the weights", round_down(size_bytes, _SEGMENT_BYTES))
+
+    def _make_pools(self, gauge: Gauge) -> Iterator[Check]:
+        memory, layouts, reserved = self._server.memory, device_layouts(self._server), gauge.reserved()
+        for part in POOLS:
+            self._making, before, predicted = part, gauge.allocated(), memory.gpu_bytes.get(part, 0)
+            self._held += [layout.empty(self._device) for layout in layouts.get(part, ())]
+            measured, allowed = gauge.allocated() - before, _SMALL_TABLES_BYTES * (part == "hisparse_tables")
+            if predicted or measured:
+                yield self._check(
+                    f"{part}, allocated", 0 <= measured - predicted <= allowed, predicted, measured
+                )
+        yield self._within_margin(
+            "pools, reserved", _played_bytes(self._server) - memory.free_bytes, gauge.reserved() - reserved
+        )
+        yield self._within_margin("free after start-up", memory.free_bytes, gauge.free())
+
+    def _within_margin(self, name: str, predicted: int, measured: int, detail: str = "") -> Check:
+        margin = self._server.memory.margin_bytes
+        holds = abs(measured - predicted) <= margin
+        detail = detail if holds else f"further off than the plan's margin of {format_bytes(margin)}"
+        return self._check(name, holds, predicted, measured, detail=detail)
+
+    def _run_worst_step(self, gauge: Gauge, expect_overflow: bool) -> Iterator[Check]:
+        allocated, reserved, free = gauge.allocated(), gauge.reserved(), gauge.free()
+        try:
+            detail, overflowed = self._step(free), False
+        except torch.OutOfMemoryError:
+            detail, overflowed = f"out of memory at {self._making}", True
+        predicted = self._step_bytes > self._server.memory.free_bytes
+        sizes = f"needs {format_bytes(self._step_bytes)} by the plan, of {format_bytes(free)} free"
+        if predicted != expect_overflow:
+            sizes += "; --expect-overflow is " + (
+                "how to confirm that" if predicted else "for one that does not fit"
+            )
+        words, holds = ("fits", "runs out"), predicted == overflowed == expect_overflow
+        yield self._check("worst batch", holds, words[predicted], words[overflowed], "", f"{detail}; {sizes}")
+        if not overflowed and engine_scores(self._server, self._prefills):
+            yield self._within_margin(
+                "worst batch, allocated", self._step_bytes, gauge.peak_allocated() - allocated
+            )
+            yield self._within_margin(
+                "worst batch, reserved", self._step_bytes, gauge.peak_reserved() - reserved
+            )
+
+    def _step(self, free_bytes: int) -> str:
+        """The indexer runs as SGLang runs it, beside a block for the step's other tensors."""
+        if not engine_scores(self._server, self._prefills):
+            self._hold("the block for the activations", self._step_bytes)
+            return "a block alone, since this step makes no prefill logits"
+        batch = IndexerBatch(self._server, self._prefills, self._device)
+        logits_bytes = prefill_scratch(self._server, self._prefills).get("indexer_logits", 0)
+        real_bytes = logits_bytes + batch.input_bytes + batch.selection_bytes
+        self._hold("the block for the activations", self._step_bytes - real_bytes)
+        self._making = "the indexer's gathered keys"
+        _ = batch.inputs
+        self._making = "the indexer's logits"
+        batch.run_as_engine(batch.engine_budget(free_bytes))
+        return f"{batch}, scored by {batch.engine_backend}"

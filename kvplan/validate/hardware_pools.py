@@ -1,0 +1,146 @@
+"""A rank's pools and tables, tensor by tensor, in the shapes that SGLang gives them.
+
+These are measured to test `spec.pools`, so they share no arithmetic with it.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from kvplan.spec.capacity import decode_ahead
+from kvplan.spec.pools import has_draft_model
+from kvplan.spec.server import Server
+
+
+class Layout(NamedTuple):
+    size: tuple[int, ...]
+    dtype: torch.dtype
+
+    def empty(self, device: torch.device | str) -> torch.Tensor:
+        return torch.empty(self.size, dtype=self.dtype, device=device)
+
+
+def device_layouts(server: Server) -> dict[str, list[Layout]]:
+    """By the plan's names for its parts."""
+    model, settings, tokens = server.platform.model, server.settings, server.capacity.max_total_num_tokens
+    logical = tokens * (settings.hisparse.host_to_device_ratio if settings.hisparse else 1)
+    page = settings.page_size  # every pool has one page more, for padded tokens to write to
+    parts = {
+        "kv_pool": _kv(server, tokens + page) * model.kv_layers,
+        "index_k": _index_k(server, logical + page) * _index_layers(server),
+        "draft_kv_pool": (_kv(server, logical + page) + _index_k(server, logical + page))
+        * has_draft_model(settings),
+        "state_pool": list(_states(server)),
+        "request_table": list(_request_table(server)),
+        "hisparse_tables": list(_hisparse_tables(server, logical)),
+    }
+    return {part: layouts for part, layouts in parts.items() if layouts}
+
+
+def host_layouts(server: Server) -> list[Layout]:
+    """What one rank pins. Mirrors `HostKVCache`."""
+    model, settings, tokens = server.platform.model, server.settings, server.capacity.max_total_num_tokens
+    page = settings.page_size
+    if settings.hisparse:
+        spare = page if server.platform.release.hisparse_host_pool_is_paged else 1
+        return _kv(server, settings.hisparse.host_to_device_ratio * tokens + spare) * model.kv_layers
+    if settings.hicache_size_gb:
+        one_token = sum(layout.empty("meta").nbytes for layout in _kv(server, 1)) * model.kv_layers
+        tokens = settings.hicache_size_gb * 10**9 // one_token
+    elif settings.hicache_ratio is not None:
+        tokens = int(settings.hicache_ratio * tokens)
+    else:
+        return []
+    slots, drafts = tokens - tokens % page + page, has_draft_model(settings)
+    return _kv(server, slots) * (model.kv_layers + drafts) + _index_k(server, slots) * (
+        _index_layers(server) + drafts
+    )
+
+
+def _kv(server: Server, slots: int) -> list[Layout]:
+    """One layer of `MHATokenToKVPool` or `MLATokenToKVPool`."""
+    model, settings = server.platform.model, server.settings
+    dtype = torch.bfloat16 if settings.kv_cache_dtype == "bfloat16" else torch.uint8
+    if model.attention == "gqa":
+        return [Layout((slots, max(1, model.kv_heads // settings.attn_tp_size), model.head_dim), dtype)] * 2
+    width = model.kv_lora_rank + model.qk_rope_head_dim
+    if model.attention == "dsa" and dtype == torch.uint8 and _keeps_scales(server):
+        scales = model.kv_lora_rank // 128 * torch.float32.itemsize
+        width = model.kv_lora_rank + scales + model.qk_rope_head_dim * torch.bfloat16.itemsize
+    return [Layout((slots, 1, width), dtype)]
+
+
+def _keeps_scales(server: Server) -> bool:
+    settings = server.settings
+    backends = {"prefill": settings.dsa_prefill_backend, "decode": settings.dsa_decode_backend}
+    if set(backends.values()) == {"tilelang"}:
+        return False
+    by_role = server.platform.release.kv_layout_follows_role and settings.role != "unified"
+    return not any(
+        name in ("trtllm", "prims_ts")
+        for role, name in backends.items()
+        if role == settings.role or not by_role
+    )
+
+
+def _index_k(server: Server, slots: int) -> list[Layout]:
+    """One layer. A page holds its fp8 keys, and then an fp32 scale for each."""
+    model, page = server.platform.model, server.settings.page_size
+    if model.attention != "dsa":
+        return []
+    page_bytes = page // model.index_kpool * (model.index_head_dim + torch.float32.itemsize)
+    return [Layout((slots // page, page_bytes), torch.uint8)]
+
+
+def _index_layers(server: Server) -> int:
+    model, settings = server.platform.model, server.settings
+    plain = not settings.hisparse
+    only_own = {
+        "never": False,
+        "unified_without_hisparse": plain and settings.role == "unified" and settings.hicache_ratio is None,
+        "without_hisparse": plain,
+        "unless_hisparse_speculates": plain or not settings.speculation,
+    }[server.platform.release.shared_indexers_drop_index_k]
+    return model.indexer_layers if only_own else model.kv_layers
+
+
+def _states(server: Server) -> Iterator[Layout]:
+    """`MambaPool`: a recurrent state, and the window of the convolution over q, k and v."""
+    model, settings, capacity = server.platform.model, server.settings, server.capacity
+    if not model.linear_attention_layers:
+        return
+    heads, dim = model.linear_heads // settings.attn_tp_size, model.linear_head_dim
+    counts = [max(capacity.state_slots, capacity.table_rows) + 1]
+    if settings.speculation and settings.role != "prefill":
+        counts.append((capacity.max_running_requests + 1) * settings.speculation.num_draft_tokens)
+    for slots in counts:
+        yield Layout((model.linear_attention_layers, slots, heads, dim, dim), torch.float32)
+        yield Layout(
+            (model.linear_attention_layers, slots, model.linear_conv_kernel - 1, 3 * heads * dim),
+            torch.bfloat16,
+        )
+
+
+def _request_table(server: Server) -> Iterator[Layout]:
+    """`req_to_token`, and the allocator's free pages."""
+    settings, capacity = server.settings, server.capacity
+    overshoot = max(4, decode_ahead(settings, server.platform.release) + settings.page_size - 1)
+    yield Layout((capacity.table_rows + 1, settings.context_length + overshoot), torch.int32)
+    yield Layout((capacity.max_total_num_tokens // settings.page_size,), torch.int64)
+
+
+def _hisparse_tables(server: Server, logical_tokens: int) -> Iterator[Layout]:
+    """The tables of `HiSparseCoordinator` that grow with the rows, and its allocator's."""
+    model, settings, rows = server.platform.model, server.settings, server.capacity.table_rows + 1
+    if settings.hisparse is None:
+        return
+    buffer, page = settings.hisparse.device_buffer_size, settings.page_size
+    yield Layout((rows, buffer + page), torch.int64)  # req_to_device_buffer
+    yield Layout((rows, settings.context_length + page), torch.int64)  # req_to_host_pool
+    yield from [
+        Layout((model.kv_layers, rows, buffer + page), torch.int32)
+    ] * 2  # its tokens, and their slots
+    yield Layout((model.kv_layers, rows, buffer), torch.int16)  # lru_slots
+    yield from [Layout((rows, model.index_topk), torch.int32)] * 2  # the top-k, and where it lies
+    yield Layout((logical_tokens + page + 1,), torch.int64)  # from logical slots to device slots

@@ -1,0 +1,74 @@
+"""A plan made small enough to rehearse on a CPU, or on a card smaller than its own."""
+
+from dataclasses import replace
+
+from kvplan._units import MIB
+from kvplan.spec.model import Model
+from kvplan.spec.scratch import prefill_scratch_bytes, worst_scratch
+from kvplan.spec.server import Server
+from kvplan.spec.settings import Settings
+from kvplan.spec.startup import size_server
+from kvplan.validate.kernels_batch import longest_tokens, worst_batch
+from kvplan.workload.traffic import Limits
+
+POOLS = ("kv_pool", "index_k", "draft_kv_pool", "state_pool", "request_table", "hisparse_tables")
+_LAYERS, _TOKENS, _CHUNK_TOKENS, _REQUESTS = 2, 8192, 512, 4
+_WEIGHTS_BYTES = 64 * MIB
+_LEAST_FREE, _MOST_FREE = 0.25, 4.0  # against what the worst step takes
+_CLEARANCE = 0.02  # keeps a close verdict from turning on rounding
+
+
+def worst_step_bytes(server: Server, limits: Limits) -> int:
+    """The worst prefill; on a decode server, the worst decode step."""
+    if prefills := worst_batch(server, limits):
+        logprob_tokens = sum(new for new, _ in prefills) * limits.prompt_logprobs
+        return prefill_scratch_bytes(server, prefills, logprob_tokens=logprob_tokens)
+    return sum(worst_scratch(server, longest_tokens(server, limits)).values())
+
+
+def scaled_down(server: Server, limits: Limits) -> Server:
+    """Few layers and tokens, sized by the same formulas, with as much room against its worst step."""
+    platform = replace(server.platform, model=_few_layers(server.platform.model))
+    small = size_server(server.flags, _few_tokens(server.settings), platform)
+    parts = {part: size for part, size in small.memory.gpu_bytes.items() if part in POOLS}
+    parts["weights"] = _WEIGHTS_BYTES
+    room = server.memory.free_bytes / worst_step_bytes(server, limits)
+    room = (
+        min(max(room, 1 + _CLEARANCE), _MOST_FREE)
+        if room >= 1
+        else max(min(room, 1 - _CLEARANCE), _LEAST_FREE)
+    )
+    for _ in range(20):  # the logits' budget follows the free memory, and so the step does
+        step_bytes = worst_step_bytes(small, limits)
+        total_bytes = sum(parts.values()) + int(room * step_bytes)
+        memory = replace(small.memory, total_bytes=total_bytes, gpu_bytes=parts, margin_bytes=step_bytes // 8)
+        small = replace(small, memory=memory)
+    return small
+
+
+def _few_layers(model: Model) -> Model:
+    kv_layers, linear = min(model.kv_layers, _LAYERS), min(model.linear_attention_layers, _LAYERS)
+    shares_indexers = model.indexer_layers < model.kv_layers
+    return replace(
+        model,
+        layers=kv_layers + linear,
+        linear_attention_layers=linear,
+        moe_layers=min(model.moe_layers, kv_layers),
+        indexer_layers=min(model.indexer_layers, 1 if shares_indexers else kv_layers),
+    )
+
+
+def _few_tokens(settings: Settings) -> Settings:
+    buffer_tokens = settings.hisparse.device_buffer_size if settings.hisparse else 0
+    ranks, has_hicache = settings.attn_dp_size, settings.hicache_size_gb or settings.hicache_ratio
+    return replace(
+        settings,
+        max_total_tokens=_TOKENS + _REQUESTS * buffer_tokens,
+        context_length=min(settings.context_length, _TOKENS),
+        chunked_prefill_size=max(_CHUNK_TOKENS, settings.page_size),
+        max_running_requests=_REQUESTS * ranks,
+        max_mamba_cache_size=5 * _REQUESTS * ranks,
+        decode_extra_slots=settings.decode_extra_slots and _REQUESTS,
+        hicache_size_gb=None,
+        hicache_ratio=2.0 if has_hicache else None,
+    )
