@@ -21,7 +21,7 @@ _WEIGHTS_ERROR, _MEASURED_WEIGHTS_ERROR = 0.02, 0.003
 _CONTEXT_ERROR, _MEASURED_CONTEXT_ERROR = 0.5, 0.1
 _DRAFT_ERROR = 0.25  # no public log gives its size
 _OVERHEAD_ERROR = 0.35  # of graphs and workspaces
-_ACTIVATIONS_ERROR = 0.25  # of a full chunk's, on top of the allocator's slack
+_ACTIVATIONS_ERROR = 0.5  # of a full chunk's, on top of the allocator's slack
 _LEAST_MARGIN_BYTES = 512 * MIB
 _COLLECTIVES_MARGIN_BYTES = 768 * MIB  # NCCL makes more buffers on first use
 
