@@ -92,4 +92,5 @@ def load_documents(text: str) -> list[Any]:
         mark = getattr(error, "problem_mark", None)
         where = f"Line {mark.line + 1}, column {mark.column + 1}" if mark else "The file"
         advice = "Give what `helm template` prints." if "{{" in text else "Check its indentation and quotes."
+        advice = "Indent it with spaces, not tabs." if "\n\t" in text else advice
         raise NotYamlError(f"{where} is not valid YAML. {advice}") from None

@@ -32,12 +32,15 @@ _DERIVED = re.compile(
     r"random_seed|device|(sampling|grammar|mm_attention)_backend|cuda_graph_(config|bs.*)|piecewise_cuda_graph_.*"
     r"|load_balance_method|speculative_(moe_runner_backend|draft_model_(revision|quantization))|swa_full_tokens_ratio"
     r"|.*flashinfer_allreduce_fusion.*|disable_shared_experts_fusion|pp_max_micro_batch_size"
+    r"|disaggregation_decode_[td]p"
 )
 # And these, where they have the value that it would choose.
 _CHOSEN: dict[str, tuple[object, ...]] = {
     "attention_backend": ("nsa", "dsa"),
     "boundary_reduction": ("ar", "rs", "rsv", "rs+rsv"),
     "mm_feature_transport": ("cpu", "cuda_ipc"),
+    "disaggregation_decode_first_token_stream": ("first_decode",),
+    "linear_attn_verify_backend": ("nv_cutedsl",),
     "expert_distribution_recorder_buffer_size": (1000,),
     "mamba_radix_cache_strategy": ("no_buffer", "extra_buffer", "extra_buffer_lazy"),
     "mamba_scheduler_strategy": ("no_buffer",),
@@ -176,6 +179,8 @@ def _words(name: str, value: Any) -> list[str]:
         return []
     items = value if isinstance(value, list) and option.takes in "*+" else [value]
     texts = [json.dumps(item) if isinstance(item, dict | list) else str(item) for item in items]
+    if isinstance(value, float) and (option.spelling, texts[0]) not in _defaults():
+        texts = [texts[0].removesuffix(".0")]  # some tools save every number with a point
     always = name.startswith("speculative_") and option.kind == "modelled"
     if len(texts) == 1 and (option.spelling, texts[0]) in _defaults() and not always:
         return []

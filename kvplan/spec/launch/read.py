@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -36,6 +37,7 @@ __all__ = ["Launch", "launch_flags", "read_launch"]
 _YAML_KEY = re.compile(r"""^(- +)?["']?[A-Za-z][\w.-]*["']?:( |$)""", re.MULTILINE)
 _YAML_START = re.compile(r"""---( |$)|%YAML|- |\{($|["{])|\[($|["'{]|-)""")
 _COMMAND_LINES = re.compile(r"^(?:.*\\[ \t]*\n|.*\n(?=[ \t]*--))*+.*", re.MULTILINE)
+_JSON_START = re.compile(r"""\A\s*[{[]|^\{(?=\s{0,80}")""", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 # What word processors and web pages make of quotes and blanks.
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u00a0\u202f\u2011\u2212", "''\"\"  --", "\u200b\ufeff")
@@ -106,16 +108,19 @@ def _find(text: str, files: Neighbours) -> list[Launch]:
 
 
 def _json(text: str) -> Any:
-    """The text as JSON, or as a list of its lines; None if it is neither."""
-    text = text.strip()
-    if not text.startswith(("{", "[")):
+    """The JSON in the text, even below the command that fetched it; of JSON lines, the last few."""
+    start = _JSON_START.search(text)
+    if start is None or "tp_size" not in text:
         return None
-    for candidate in (text, "[" + ",".join(filter(str.strip, text.rsplit("\n", 64)[-64:])) + "]"):
-        try:
-            return json.loads(candidate)
-        except (ValueError, RecursionError):
-            continue
-    return loose_json(text)
+    documents, at = deque[Any](maxlen=64), start.end() - 1
+    with suppress(ValueError, RecursionError):
+        while True:
+            document, end = json.JSONDecoder().raw_decode(text, at)
+            documents.append(document)
+            if (following := _JSON_START.search(text, end)) is None:
+                break
+            at = following.end() - 1
+    return list(documents) or loose_json(text)
 
 
 def _find_in_source(text: str, files: Neighbours) -> list[Launch]:

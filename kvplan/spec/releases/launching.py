@@ -41,6 +41,7 @@ _REMOVED_VARIABLES = (
     ("SGLANG_USE_CUDA_IPC_TRANSPORT", ""),
     ("SGLANG_ENABLE_CP_V2", ""),
 )
+_BREAKABLE = ("mla", "dsa", "attention_dp", "deepep", "other_all_to_all", "multimodal")
 _PIECEWISE = ("attention_dp", "deepep", "other_all_to_all", "multimodal", "hicache", "prefill", "decode")
 
 
@@ -81,7 +82,8 @@ class LaunchRules:
             "0.5.10": (*_PIECEWISE, "dsa", "speculation"),
             "0.5.11": (*_PIECEWISE, "dsa"),
             "0.5.13": _PIECEWISE,
-            "0.5.15": ("mla", "dsa", "attention_dp", "deepep", "other_all_to_all", "multimodal"),
+            "0.5.15": (*_BREAKABLE, "prefill"),
+            "0.5.16": _BREAKABLE,
             "0.5.17": ("mla", "other_all_to_all"),
             "0.5.18": ("other_all_to_all",),
             "0.5.20": ("other_all_to_all", "linear_attention"),

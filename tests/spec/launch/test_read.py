@@ -175,6 +175,10 @@ FORMS = {
         "[t] server_args={'model_path': 'org/m', 'tp_size': 16, 'mem_fraction_static': 0.85, "
         "'disable_radix_cache': True, 'port': 30000}"
     ),
+    "server info under its command": (
+        '$ curl localhost:30000/server_info | jq\n{\n  "model_path": "org/m",\n  "tp_size": 16.0,\n'
+        '  "mem_fraction_static": 0.85, "disable_radix_cache": true\n}\n$ '
+    ),
     "server info": json.dumps(
         {"model_path": "org/m", "tp_size": 16, "mem_fraction_static": 0.85, "disable_radix_cache": True}
     ),

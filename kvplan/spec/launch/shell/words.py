@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvplan._errors import InputError
-from kvplan.spec.launch.limits import MAX_NESTING
+from kvplan.spec.launch.limits import MAX_NESTING, MAX_SHELL_STEPS
 
 # Besides blanks and comments: line continuations of sh, PowerShell and cmd, also where a paste has left
 # blanks or a comment after the backslash, or has lost the line end.
@@ -133,4 +133,6 @@ def tokenize(text: str) -> Iterator[Token]:
     scanner = _Scanner(text)
     while scanner.at < len(text):
         scanner.step()
+        if len(scanner.tokens) > MAX_SHELL_STEPS:
+            raise InputError(f"The script has more words than the limit of {MAX_SHELL_STEPS:,}.")
     return iter(scanner.tokens)
