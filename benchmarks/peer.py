@@ -141,9 +141,7 @@ def main() -> None:
             ours, theirs = side_by_side([*PLANNER, "recommend", "--json"], search, folder, 1)
             row(f"recommend: {json.loads(ours.output)['candidates']} candidates against 8", ours, theirs)
         shown, bare = side_by_side([*PLANNER, "--help"], [sys.executable, "-c", "import typer"], folder, 9)
-        print(
-            f"\nplanner --help: {shown.cpu_s:.3f} s, {shown.cpu_s / bare.cpu_s:.1f}x Python with Typer imported"
-        )
+        print(f"\nplanner --help: {shown.cpu_s:.3f} s, {shown.cpu_s / bare.cpu_s:.1f}x `import typer`")
 
 
 if __name__ == "__main__":

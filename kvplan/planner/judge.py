@@ -42,7 +42,7 @@ def judge(
     bounds = deployment_bounds(deployment, question.limits)
     no_retraction = question.scenario.no_retraction
     modelled = not any(tier.server.flags.unmodelled for tier in deployment.tiers)
-    proven = modelled and not broken(bounds, no_retraction)
+    proven = modelled and not question.platform.release.is_far and not broken(bounds, no_retraction)
     return Judgement(deployment, traffic, run, bounds, verdict_of(run.failures, proven, no_retraction))
 
 

@@ -16,7 +16,7 @@ from kvplan.spec.models import find_model
 from kvplan.spec.profile import Profile
 from kvplan.spec.releases import NEWEST_RELEASE, find_release
 from kvplan.spec.server import Deployment, Platform, Router, Tier
-from kvplan.spec.startup import start_server
+from kvplan.spec.startup import start_tier
 from kvplan.workload.build import build_traffic, mean_lengths, workload_defaults
 from kvplan.workload.traffic import Limits, Traffic
 
@@ -50,7 +50,7 @@ class Question:
 
     def deploy(self, launched: Launched) -> Deployment:
         """Raises WontStartError."""
-        return self.deployment([Tier(start_server(flags, self.platform), count) for flags, count in launched])
+        return self.deployment([start_tier(flags, count, self.platform) for flags, count in launched])
 
     def deployment(self, tiers: Sequence[Tier]) -> Deployment:
         scenario = self.scenario

@@ -10,8 +10,8 @@ from kvplan.planner.scenario import Scenario
 from kvplan.spec.failure import WontStartError
 from kvplan.spec.launch.argv import parse_argv
 from kvplan.spec.releases import find_release
-from kvplan.spec.server import Deployment, Platform, Router, Tier
-from kvplan.spec.startup import start_server
+from kvplan.spec.server import Deployment, Platform, Router
+from kvplan.spec.startup import start_tier
 from kvplan.workload.build import build_traffic
 from kvplan.workload.traffic import Traffic
 
@@ -22,7 +22,7 @@ def deployment_of(answer: Answer) -> Deployment:
     platform = Platform(setup.model, setup.gpu, release, setup.host_ram_bytes, setup.profile)
     try:
         tiers = tuple(
-            Tier(start_server(parse_argv(plan.argv, plan.env, release), platform), plan.count)
+            start_tier(parse_argv(plan.argv, plan.env, release), plan.count, platform)
             for plan in answer.servers
         )
     except WontStartError as error:

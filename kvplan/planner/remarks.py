@@ -16,6 +16,8 @@ _PROBE_REQUESTS = 2000
 
 def conditions(deployment: Deployment, limits: Limits) -> list[str]:
     found = [text for tier in deployment.tiers for text in _server_conditions(tier.server, limits)]
+    if sum(tier.server.memory.host_bytes_per_node > 0 for tier in deployment.tiers) > 1:
+        found.append("Prefill and decode servers do not share a node's RAM.")
     if limits.sessions_only:
         found.append("Every request is a turn of one of these sessions.")
     if not limits.prompt_logprobs and deployment.tiers[0].server.settings.role != "decode":

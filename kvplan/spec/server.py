@@ -23,6 +23,7 @@ class Platform:
     release: Release
     host_ram_bytes: int  # per node
     profile: Profile = field(default_factory=Profile)
+    tier_gpus: int = 0  # of the server and its replicas, which are packed onto nodes and share their RAM
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,7 @@
 """A server's start, as SGLang goes through it: load the weights, size the pools, capture the graphs."""
 
+from dataclasses import replace
+
 from kvplan._units import GIB, MIB
 from kvplan.spec import overheads, pools, refusals
 from kvplan.spec.activations import Activations, activations_of, most_prefill_tokens
@@ -7,7 +9,7 @@ from kvplan.spec.capacity import Capacity, capacity_for
 from kvplan.spec.flags import Flags
 from kvplan.spec.profile_scope import with_profile_in_force
 from kvplan.spec.resolve import resolve
-from kvplan.spec.server import Memory, Platform, Server
+from kvplan.spec.server import Memory, Platform, Server, Tier
 from kvplan.spec.settings import Settings
 from kvplan.spec.weights import draft_weight_bytes, sharding_of, vocabulary_bytes, weight_bytes
 
@@ -29,6 +31,13 @@ _COLLECTIVES_MARGIN_BYTES = 768 * MIB  # NCCL makes more buffers on first use
 def start_server(flags: Flags, platform: Platform) -> Server:
     """Raises WontStartError where SGLang would refuse the flags or run out of memory."""
     return size_server(flags, resolve(flags, platform), platform)
+
+
+def start_tier(flags: Flags, count: int, platform: Platform) -> Tier:
+    """`count` such servers. Raises WontStartError."""
+    return Tier(
+        start_server(flags, replace(platform, tier_gpus=flags.tp_size * flags.dp_size * count)), count
+    )
 
 
 def size_server(flags: Flags, settings: Settings, platform: Platform) -> Server:
@@ -80,7 +89,9 @@ def loaded_bytes(settings: Settings, platform: Platform) -> dict[str, int]:
 
 def ranks_per_node(settings: Settings, platform: Platform) -> int:
     gpus = settings.tp_size * settings.dp_size
-    return min(max(gpus // settings.nnodes, 1), platform.gpu.gpus_per_node)
+    per_node = platform.gpu.gpus_per_node
+    replicas = max(min(platform.tier_gpus, per_node) // gpus, 1)
+    return min(max(gpus // settings.nnodes, 1) * replicas, per_node)
 
 
 def _budget_bytes(settings: Settings, platform: Platform, loaded: dict[str, int]) -> int:

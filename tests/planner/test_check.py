@@ -81,6 +81,19 @@ def test_a_flag_that_is_not_modelled_rules_out_safe():
     assert changed(answer) == {"--enable-lora": None}
 
 
+def test_a_release_far_from_the_table_rules_out_safe():
+    near, far = (checked("--tp-size 8 --mem-fraction-static 0.8", sglang=name) for name in ("1.0.2", "2.0.0"))
+    assert (near.verdict, far.verdict) == ("safe", "survived")
+    assert "rules of 1.0.1" in near.warnings[0]
+
+
+def test_replicas_on_one_node_share_its_ram():
+    launch = "--enable-hierarchical-cache --hicache-size 300"
+    alone, packed = (checked(launch, model="Qwen3-8B", replicas=(count,)) for count in (1, 8))
+    assert alone.verdict != "wont-start"
+    assert (packed.verdict, packed.failures[0].pool) == ("wont-start", "host_ram")
+
+
 def test_a_refused_spelling_is_mended():
     answer = checked("--tp-size 8 --dp-size 8 --enable-dp-attention --mem-fraction-static 0.85")
     assert answer.verdict == "wont-start"

@@ -18,7 +18,11 @@ _PROBE_REQUESTS = 600
 
 def find_fix(question: Question, original: Judgement | None) -> tuple[Fix | None, list[str]]:
     """The fix, if a flag helps, and advice. `original` is None if the launch does not start."""
-    launched = question.launched
+    launched, release = question.launched, question.platform.release
+    if release.is_far:
+        return None, [
+            f"No fix can be called safe on this release. --sglang {release.name} shows one for that."
+        ]
     if not problems(question, launched) and not any(flags.unmodelled for flags, _ in launched):
         return None, ["Memory is not at fault, so no flag helps: add servers, or send less load."]
     rivals = repairs(question, launched)[:_MOST_RIVALS]

@@ -37,7 +37,7 @@ def fraction_advice(question: Question, launched: Launched, fixed: Launched | No
 def _safe_fractions(question: Question, launched: Launched, tier: int) -> list[float]:
     def is_safe(fraction: float) -> bool:
         flags = replace(launched[tier][0], mem_fraction_static=fraction)
-        return not problems(question, ((flags, 1),))
+        return not problems(question, ((flags, launched[tier][1]),))
 
     return [percent / 100 for percent in range(5, 100) if is_safe(percent / 100)]
 

@@ -14,8 +14,7 @@ from kvplan.spec.failure import Pool, WontStartError
 from kvplan.spec.flags import Flags
 from kvplan.spec.launch.argv import without_unmodelled
 from kvplan.spec.resolve import resolve
-from kvplan.spec.server import Tier
-from kvplan.spec.startup import start_server
+from kvplan.spec.startup import start_server, start_tier
 
 _MOST_MOVES = 7
 _BEAM = 8
@@ -42,7 +41,7 @@ def problems(question: Question, launched: Launched) -> tuple[Problem, ...]:
     tiers = []
     for index, (flags, count) in enumerate(launched):
         try:
-            tiers.append(Tier(start_server(flags, question.platform), count))
+            tiers.append(start_tier(flags, count, question.platform))
         except WontStartError as error:
             name = re.sub(r"[\d.,]+", "", error.failure.message)[:40]
             return (Problem(index, error.failure.pool, name, 1.0, stops_the_start=True),)

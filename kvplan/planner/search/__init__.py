@@ -19,6 +19,7 @@ from kvplan.spec.launch.command import behind_router, to_argv, to_command, to_en
 
 _MOST_ALTERNATIVES = 40
 _WIDEST_SERVER = 64
+_LIVES = ("safe", "survived")
 
 
 def recommend(
@@ -80,15 +81,15 @@ def _search(climber: Climber) -> tuple[int, list[Trial]]:
 
 
 def _confirmed(question: Question, leaders: list[Trial]) -> tuple[Answer, Trial]:
-    """The first leader that is safe on the user's own traffic, as parsed back from its command line."""
+    """The first leader that loses nothing on the user's own traffic, as parsed back from its command line."""
     outcomes = []
     for trial in leaders:
         deployment = question.deploy(_as_printed(question, trial))
         judgement = judge(question, deployment, question.traffic(deployment))
         outcomes.append((judgement, trial))
-        if judgement.verdict == "safe":
+        if judgement.verdict in _LIVES:
             break
-    judgement, trial = outcomes[-1] if outcomes[-1][0].verdict == "safe" else outcomes[0]
+    judgement, trial = outcomes[-1] if outcomes[-1][0].verdict in _LIVES else outcomes[0]
     answer = to_answer("recommend", question, judgement)
     servers = tuple(
         replace(plan, reasons=reasons(question, tier.server))
@@ -122,7 +123,7 @@ def _alternatives(question: Question, leaders: list[Trial], trials: list[Trial])
     return tuple(
         Alternative(
             name,
-            "safe",
+            "survived" if release.is_far else "safe",
             trial.output_tok_s,
             trial.metrics.ttft_ms.mean,
             trial.metrics.tpot_ms.mean,

@@ -38,7 +38,8 @@ _QUANTIZATIONS = {"fp8": "fp8", "nvfp4": "modelopt_fp4", "w4afp8": "w4afp8"}
 class Provisioner:
     def __init__(self, question: Question) -> None:
         self._question = question
-        self._platform = question.platform
+        gpus = question.scenario.gpus or question.platform.gpu.gpus_per_node
+        self._platform = replace(question.platform, tier_gpus=gpus)
         self._mean_input, self._mean_output = mean_lengths(question.sample)
         self._roomiest: dict[Choice, Server | None] = {}
         self._sized: dict[Flags, Server | None] = {}

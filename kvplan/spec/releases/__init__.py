@@ -21,10 +21,16 @@ class Release(SchedulingRules, SizingRules, LaunchRules):
     asked_for: str
 
     @property
+    def is_far(self) -> bool:
+        """More than a patch release from the table, so that its own rules are anyone's guess."""
+        return _distance(Version(self.asked_for), Version(self.name)) > 1
+
+    @property
     def warning(self) -> str | None:
         if self.name == self.asked_for:
             return None
-        return f"SGLang {self.asked_for} is not in the release table; using the rules of {self.name}."
+        text = f"SGLang {self.asked_for} is not in the release table; using the rules of {self.name}."
+        return text + " It is too far from that release for anything to be called safe." * self.is_far
 
 
 @cache
