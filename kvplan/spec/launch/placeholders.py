@@ -37,9 +37,18 @@ def require_value(what: str, text: str) -> None:
             raise InputError(
                 f"{what} depends on a command's output, and nothing is run. Write the value instead."
             )
+        supply = "bash FILE VALUE" if name.startswith("ARG_") else f"{name}=VALUE bash FILE"
         raise InputError(
             f"{what} depends on ${name}, which has no value here. Write the value in its place, "
-            f"or put {name}=VALUE; before the command."
+            f'or, for a script, use --launch "{supply}".'
+        )
+
+
+def require_model(path: str | None) -> None:
+    """A model is known by the end of its path, so that much must have a value."""
+    for name in open_names([(path or "").rstrip("/").rpartition("/")[2]]):
+        raise InputError(
+            f"The launch takes its model from ${name}, which has no value here. Name it with --model."
         )
 
 

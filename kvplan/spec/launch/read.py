@@ -38,6 +38,7 @@ _YAML_KEY = re.compile(r"""^(- +)?["']?[A-Za-z][\w.-]*["']?:( |$)""", re.MULTILI
 _YAML_START = re.compile(r"""---( |$)|%YAML|- |\{($|["{])|\[($|["'{]|-)""")
 _COMMAND_LINES = re.compile(r"^(?:.*\\[ \t]*\n|.*\n(?=[ \t]*--))*+.*", re.MULTILINE)
 _JSON_START = re.compile(r"""\A\s*[{[]|^\{(?=\s{0,80}")""", re.MULTILINE)
+_PATH = re.compile(r"[\w./~][\w./~-]{0,4000}|(?!(ba)?sh |source |.* -)[\w./~ -]{1,4000}\.(sh|ya?ml|log|json)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 # What word processors and web pages make of quotes and blanks.
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u00a0\u202f\u2011\u2212", "''\"\"  --", "\u200b\ufeff")
@@ -72,10 +73,7 @@ def launch_flags(launch: Launch, release: Release) -> Flags:
 def _names_a_file(text: str) -> bool:
     if text == "-" or (len(text) < 4096 and "\0" not in text and os.path.exists(os.path.expanduser(text))):
         return True
-    looks_like_path = re.fullmatch(r"[\w./~][\w./~ -]{0,4000}", text) and hide_value("", text) == text
-    return bool(looks_like_path) and (
-        " " not in text or (" -" not in text and text.endswith((".sh", "ml", ".log")))
-    )
+    return _PATH.fullmatch(text) is not None and hide_value("", text) == text
 
 
 def _read(text: str, files: Neighbours) -> list[Launch]:

@@ -90,7 +90,7 @@ class LaunchRules:
             "0.5.22": ("other_all_to_all",),
         },
     )
-    trtllm_mla_has_prefill_graphs: bool = between("0.5.14", "0.5.15")
+    trtllm_mla_has_prefill_graphs: bool = between("0.5.13", "0.5.15")
     prefill_server_keeps_decode_graphs: bool = between("0.5.12", "0.5.13")
     prefill_graphs_stop_at_context: bool = between("0.5.13", "0.5.17")
 

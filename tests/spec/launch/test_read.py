@@ -357,6 +357,17 @@ def test_a_script_that_waits_for_an_argument_shows_all_its_servers():
     assert len(read(text)) == 2
 
 
+def test_a_script_can_be_given_its_variables_and_arguments(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "serve.sh").write_text(
+        "TP=1; REST=()\nwhile [[ $# -gt 0 ]]; do\n case $1 in\n --gpus) TP=$2; shift 2;;\n"
+        ' *) REST+=("$1"); shift;;\n esac\ndone\n'
+        'while true; do bash -c "sglang serve --model ${MODEL:-m} --tp $TP ${REST[*]}"; done'
+    )
+    assert flags_of(f"MODEL=org/m bash serve.sh --gpus 16 {REST}") == flags_of(TWIN)
+    assert flags_of("bash serve.sh") == flags_of("serve.sh") == flags_of("--model m")
+
+
 def test_nothing_is_executed(tmp_path):
     mark = tmp_path / "ran"
     (launch,) = read(f"touch {mark}; X=`touch {mark}`; sglang serve --host $(touch {mark}) > {mark}")

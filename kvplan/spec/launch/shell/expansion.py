@@ -141,13 +141,15 @@ class Scope:
         return [placeholder(COMMAND_OUTPUT + name.upper())]
 
     def _lookup(self, name: str, index: str | None = None) -> list[str] | None:
-        if name in ("@", "*", "#"):
-            return [str(len(self.arguments))] if name == "#" else self.arguments
+        if name == "#":
+            return [str(len(self.arguments))]
         if name.isdigit():
-            return self.arguments[int(name[:6]) - 1 :][:1] or None
-        values = self.values.get(name)
-        if values is None or index in ("@", "*"):
+            return [placeholder("SCRIPT"), *self.arguments][int(name[:6]) :][:1] or None
+        values = self.arguments if name in ("@", "*") else self.values.get(name)
+        if values is None or "@" in (name, index):
             return values
+        if "*" in (name, index):
+            return [" ".join(values)]
         position = self.arithmetic(index) if index else "0"
         return (values[int(position) :][:1] or None) if position.lstrip("-").isdigit() else None
 

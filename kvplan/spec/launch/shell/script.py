@@ -78,6 +78,8 @@ class Shell:
                 self._case(node)
             case syntax.Loop():
                 self._loop(node)
+            case syntax.While():
+                self._while(node)
             case syntax.Function():
                 self.functions[node.name] = node.body
             case syntax.Group():
@@ -127,7 +129,7 @@ class Shell:
         if node.header[1:2] != ["in"]:
             launches = len(self.launches)
             self._block(node.body)
-            if node.header and len(self.launches) > launches:
+            if len(self.launches) > launches:
                 self.warnings[f"Line {node.line}: this loop was read once; --replicas gives the count."] = (
                     None
                 )
@@ -135,6 +137,14 @@ class Shell:
         for value in [value for word in node.header[2:] for value in self.scope.fields(word)]:
             self.scope.assign(node.header[0], value)
             self._block(node.body)
+
+    def _while(self, node: syntax.While) -> None:
+        """Goes round while it uses up arguments. Any other such loop waits or restarts, and is read once."""
+        while self._block(node.condition) is not False:
+            arguments = len(self.scope.arguments)
+            self._block(node.body)
+            if len(self.scope.arguments) >= arguments:
+                break
 
     def _command(self, command: syntax.Command) -> bool | None:
         words = command.words
@@ -200,7 +210,7 @@ class Shell:
             self.scope.arguments = outer
             return outcome
         wrapper = unwrap(words, self.files)
-        if wrapper.argv is not None:
+        if wrapper.argv is not None and "--help" not in wrapper.argv:
             self._within(wrapper, env)._start(wrapper.argv)
         elif wrapper.script is not None:
             inner = self._within(wrapper, env)

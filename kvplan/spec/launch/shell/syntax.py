@@ -36,7 +36,13 @@ class Case:
 @dataclass(slots=True)
 class Loop:
     line: int
-    header: list[str]  # the words after `for`; none for `while`, whose body is read once
+    header: list[str]  # the words after `for`
+    body: "Block"
+
+
+@dataclass(slots=True)
+class While:
+    condition: "Block"
     body: "Block"
 
 
@@ -51,7 +57,7 @@ class Group:
     body: "Block"
 
 
-Node = Command | If | Case | Loop | Function | Group
+Node = Command | If | Case | Loop | While | Function | Group
 Block = list[tuple[str, Node]]  # each with the operator before it
 
 
@@ -115,9 +121,12 @@ class _Parser:
             return self.conditional(line)
         if first == "case":
             return self.case()
-        if first in ("for", "while", "until"):
-            header = self.words_until("do")[1:]
-            return Loop(line, header if first == "for" else [], self.closed("done"))
+        if first == "for":
+            return Loop(line, self.words_until("do")[1:], self.closed("done"))
+        if first in ("while", "until"):
+            waits = self.pop() == "until"
+            condition = self.closed("do")
+            return While([] if waits else condition, self.closed("done"))
         return self.command(line)
 
     def conditional(self, line: int) -> If:

@@ -101,7 +101,7 @@ class _Scanner:
             word = self.word() or self.take(at + 1)
             if _ARRAY_START.fullmatch(word) and text.startswith("(", self.at):
                 word += self.take(self.at + 1)
-            self.tokens.append(Token("word", _FILL_IN.sub(_as_variable, word), line))
+            self.tokens.append(Token("word", _with_variables(word), line))
 
     def redirect(self, operator: str, target: str) -> None:
         if operator in ("<<", "<<-"):
@@ -123,10 +123,11 @@ class _Scanner:
         self.documents = []
 
 
-def _as_variable(fill_in: re.Match[str]) -> str:
+def _with_variables(word: str) -> str:
     """Instructions write <secret> for a value that the reader supplies."""
-    quoted = any(quote in fill_in.string[: fill_in.start()] for quote in "'\"")
-    return fill_in[0] if quoted else "${" + fill_in[1].replace("-", "_") + "}"
+    if "'" in word or '"' in word:
+        return word
+    return _FILL_IN.sub(lambda name: "${" + name[1].replace("-", "_") + "}", word)
 
 
 def tokenize(text: str) -> Iterator[Token]:

@@ -8,9 +8,9 @@ from kvplan.spec.launch.found import Neighbours, is_server_entrypoint, is_sglang
 from kvplan.spec.launch.tokens import is_flag
 
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*\+?=", re.ASCII)
-MENTIONS_SERVER = re.compile(r"sglang[./]launch_server|sglang[\s\\]+serve\b|dynamo\.sglang")
+MENTIONS_SERVER = re.compile(r"sglang(_router)?[./]launch_server|sglang[\s\\]+serve\b|dynamo\.sglang")
 
-_MODULE = re.compile(r"(-m)?(sglang\.launch_server|dynamo\.sglang)|(.*/)?launch_server\.py")
+_MODULE = re.compile(r"(-m)?(sglang(_router)?\.launch_server|dynamo\.sglang)|(.*/)?launch_server\.py")
 _ENGINES = ("docker", "podman", "nerdctl")
 _SHELLS = ("bash", "sh", "zsh", "dash")
 # The options of `docker run` that take no value.
@@ -70,7 +70,10 @@ def _finds_server(wrapper: Wrapper, words: list[str], at: int, files: Neighbours
 
 def _without_launcher_flags(argv: list[str], dynamo: bool) -> list[str]:
     """Drops what the launcher takes for itself. `sglang serve` also takes the model as its first word."""
-    own = r"--model-type" + r"|--dyn-.*|--endpoint(-types)?|--migration-limit|--use-sglang-tokenizer" * dynamo
+    own = (
+        r"--model-type|--router-.*"
+        + r"|--dyn-.*|--endpoint(-types)?|--migration-limit|--use-sglang-tokenizer" * dynamo
+    )
     kept, dropping = [], False
     for word in argv:
         dropping = bool(re.fullmatch(own, word.partition("=")[0])) if is_flag(word) else dropping
