@@ -11,6 +11,7 @@ from kvplan.planner.scenario import Scenario
 from kvplan.sim.scheduler.interface import FAULTS
 from kvplan.spec.flags import Flags
 from kvplan.spec.gpu import Gpu, find_gpu
+from kvplan.spec.launch.placeholders import require_model
 from kvplan.spec.launch.read import Launch, launch_flags, read_launch
 from kvplan.spec.models import find_model
 from kvplan.spec.profile import Profile
@@ -111,6 +112,7 @@ def ask(scenario: Scenario, default_launch: bool = False) -> Question:
     servers = [launch_flags(launch, release) for launch in launches]
     named_model = next((flags.model_path for flags in servers if flags.model_path), None)
     quantization = scenario.quantization or next((f.quantization for f in servers if f.quantization), None)
+    require_model(scenario.model or named_model)
     model = find_model(scenario.model or named_model or DEFAULT_MODEL, quantization)
     gpu = scenario.gpu if isinstance(scenario.gpu, Gpu) else find_gpu(scenario.gpu or DEFAULT_GPU)
     host_ram = (
