@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kvplan._units import MIB
 from kvplan.spec.model import Model
-from kvplan.spec.scratch import prefill_scratch_bytes, worst_scratch
+from kvplan.spec.scratch import prefill_scratch, prefill_scratch_bytes, worst_scratch
 from kvplan.spec.server import Server
 from kvplan.spec.settings import Settings
 from kvplan.spec.startup import size_server
@@ -12,9 +12,9 @@ from kvplan.validate.kernels_batch import longest_tokens, worst_batch
 from kvplan.workload.traffic import Limits
 
 POOLS = ("kv_pool", "index_k", "draft_kv_pool", "state_pool", "request_table", "hisparse_tables")
-_LAYERS, _TOKENS, _CHUNK_TOKENS, _REQUESTS = 2, 8192, 512, 4
+_LAYERS, _TOKENS, _CHUNK_TOKENS, _REQUESTS, _TOP_K = 2, 8192, 512, 4, 128
 _WEIGHTS_BYTES = 64 * MIB
-_LEAST_FREE, _MOST_FREE = 0.25, 4.0  # against what the worst step takes
+_MOST_FREE = 4.0  # against what the worst step takes
 _CLEARANCE = 0.02  # keeps a close verdict from turning on rounding
 
 
@@ -32,18 +32,25 @@ def scaled_down(server: Server, limits: Limits) -> Server:
     small = size_server(server.flags, _few_tokens(server.settings), platform)
     parts = {part: size for part, size in small.memory.gpu_bytes.items() if part in POOLS}
     parts["weights"] = _WEIGHTS_BYTES
-    room = server.memory.free_bytes / worst_step_bytes(server, limits)
-    room = (
-        min(max(room, 1 + _CLEARANCE), _MOST_FREE)
-        if room >= 1
-        else max(min(room, 1 - _CLEARANCE), _LEAST_FREE)
-    )
     for _ in range(20):  # the logits' budget follows the free memory, and so the step does
         step_bytes = worst_step_bytes(small, limits)
-        total_bytes = sum(parts.values()) + int(room * step_bytes)
+        total_bytes = sum(parts.values()) + _like_room(server, small, limits)
         memory = replace(small.memory, total_bytes=total_bytes, gpu_bytes=parts, margin_bytes=step_bytes // 8)
         small = replace(small, memory=memory)
     return small
+
+
+def _like_room(server: Server, small: Server, limits: Limits) -> int:
+    """Free bytes with which the small server's step fits as the real one's does, or fails where it does."""
+    free, step, small_step = server.memory.free_bytes, *(worst_step_bytes(s, limits) for s in (server, small))
+    if free >= step:
+        return int(small_step * min(max(free / step, 1 + _CLEARANCE), _MOST_FREE))
+    logits, small_logits = (
+        prefill_scratch(s, worst_batch(s, limits)).get("indexer_logits", 0) for s in (server, small)
+    )
+    if small_logits and step - logits <= free:
+        return small_step - small_logits // 2
+    return (small_step - small_logits) // 2
 
 
 def _few_layers(model: Model) -> Model:
@@ -52,6 +59,7 @@ def _few_layers(model: Model) -> Model:
     return replace(
         model,
         layers=kv_layers + linear,
+        index_topk=min(model.index_topk, _TOP_K),  # or the short contexts would need no indexer
         linear_attention_layers=linear,
         moe_layers=min(model.moe_layers, kv_layers),
         indexer_layers=min(model.indexer_layers, 1 if shares_indexers else kv_layers),
