@@ -1,6 +1,7 @@
 """From flags to settings: the defaults that a release fills in, and the flags that it overrides."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from kvplan._units import ceil_div
@@ -88,6 +89,8 @@ def _budgets(flags: Flags, platform: Platform, backend: str) -> dict[str, Any]:
         fraction = graphs.default_fraction(flags, platform, total_chunk, reserved)
     any_role = release.prefill_server_keeps_decode_graphs and not flags.disable_prefill_cuda_graph
     decode_graphs = (any_role or flags.role != "prefill") and not flags.disable_decode_cuda_graph
+    if flags.moe_a2a_backend == "deepep" and ("--deepep-mode", "normal") in pairwise(flags.other_argv):
+        decode_graphs = prefill_graphs = False  # that mode's dispatch cannot be captured
     return {
         "mem_fraction_static": fraction,
         "chunked_prefill_size": chunk if chunk > 0 else None,
