@@ -1,25 +1,25 @@
 """Fit the step-time model to public benchmarks, and measure its error on deployments left out of the fit.
 
     python -m benchmarks.fit_step_times DATA            the committed parameters: errors and false alarms
-    python -m benchmarks.fit_step_times DATA --fit      fit anew, then leave out one deployment at a time
+    python -m benchmarks.fit_step_times DATA --fit      refit, then leave out one deployment at a time
 
 DATA holds serving-benchmarks.csv and dsa-kernel-times.csv. Every error printed is of the whole simulator.
+A refit starts from the committed parameters: after a change to the model, commit its result and repeat.
 """
 
 import argparse
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean, median
 
 from benchmarks.kernel_times import KernelSweep, read_sweeps
 from benchmarks.serving_runs import QUANTITIES, ServingRun, read_runs
-from benchmarks.step_fit import PRIOR, Problem, measure_response, replay
+from benchmarks.step_fit import Problem, measure_response, replay
+from kvplan.sim.run import Run
 from kvplan.sim.steptime.parameters import FITTED, Parameters
 from kvplan.spec.failure import WontStartError
-
-ROUNDS = 2  # of simulating, then fitting to what was simulated
 
 Errors = dict[int, dict[str, float]]  # by row, then by quantity: predicted over measured, less 1
 
@@ -34,46 +34,43 @@ def main() -> int:
     sweeps = read_sweeps(arguments.data)
     for reason, ids in left_out.items():
         print(f"{len(ids)} rows left out: {reason}")
-    alarms = {run.id: alarm for run in runs if (alarm := false_alarm(run))}
-    print(f"{len(runs)} runs replayed, {len(alarms)} false alarms")
+    alarms = {run.id: alarm for run in runs if (alarm := refusal(run))}
+    started = [run for run in runs if run.id not in alarms]
+    fit, fits = FITTED, dict.fromkeys((run.name for run in runs), FITTED)
+    if arguments.fit:
+        problem = Problem([measure_response(run, FITTED) for run in started], sweeps)
+        fit = problem.fit(FITTED)
+        fits = problem.refit_without_each(fit)
+        print("\n" + "\n".join(f"{name} = {value}" for name, value in asdict(fit).items()))
+    results = {run.id: replay(run, fits[run.name]) for run in started}
+    alarms |= {row: alarm for row, result in results.items() if (alarm := loss(result))}
+    print(f"\n{len(runs)} runs replayed, {len(alarms)} false alarms")
     for row, alarm in alarms.items():
         print(f"  row {row}: {alarm}")
-    runs = [run for run in runs if run.id not in alarms]
-
-    fit = FITTED
-    if arguments.fit:
-        fit, problem = fit_all(runs, sweeps)
-        print("\n" + "\n".join(f"{name} = {value}" for name, value in asdict(fit).items()))
-        refits = {name: problem.fit(fit, leave_out=name, trials=8) for name in {run.name for run in runs}}
-        report("Each deployment left out of the fit", runs, lambda run: refits[run.name], arguments.rows)
-    report("Fitted to all", runs, lambda _: fit, arguments.rows and not arguments.fit)
+    title = "Each deployment left out of the fit" if arguments.fit else "The committed parameters"
+    report(title, [run for run in started if run.id not in alarms], results, arguments.rows)
     report_kernels(sweeps, fit)
     return 1 if alarms else 0
 
 
-def false_alarm(run: ServingRun) -> str | None:
-    """These runs took place, so none may be predicted to crash or to lose a request."""
+def refusal(run: ServingRun) -> str | None:
+    """These runs took place, so each must be predicted to start."""
     try:
-        failures = replay(run, FITTED).failures
+        _ = run.deployment
     except WontStartError as error:
-        failures = (error.failure,)
-    return next((f"{f.kind}: {f.message} {f.cause}" for f in failures if f.kind != "retraction"), None)
+        return f"startup: {error.failure.message} {error.failure.cause}"
+    return None
 
 
-def fit_all(runs: list[ServingRun], sweeps: list[KernelSweep]) -> tuple[Parameters, Problem]:
-    fit = PRIOR
-    for _ in range(ROUNDS):
-        problem = Problem([measure_response(run, fit) for run in runs], sweeps)
-        fit = problem.fit(fit)
-    return fit, problem
+def loss(result: Run) -> str | None:
+    """And none to crash or to lose a request."""
+    return next((f"{f.kind}: {f.message} {f.cause}" for f in result.failures if f.kind != "retraction"), None)
 
 
-def report(
-    title: str, runs: list[ServingRun], fit_for: Callable[[ServingRun], Parameters], rows: bool
-) -> None:
+def report(title: str, runs: list[ServingRun], results: dict[int, Run], rows: bool) -> None:
     errors: Errors = {}
     for run in runs:
-        predicted = run.predicted(replay(run, fit_for(run)).metrics)
+        predicted = run.predicted(results[run.id].metrics)
         errors[run.id] = {name: predicted[name] / value - 1 for name, value in run.measured.items()}
     print(f"\n{title}: mean / median error (rows)\n\n| Runs | TTFT | TPOT | Throughput |\n|---|---|---|---|")
     print(_line("all", errors.values()))

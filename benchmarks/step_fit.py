@@ -1,10 +1,10 @@
 """Fit the step-time parameters without running the simulator for every trial.
 
-Each serving run is simulated three times: as it is, with slower prefills and with slower decodes. That gives
-a sample of its steps, and how its figures respond to their times. Trial parameters re-time only the sample.
+Each serving run is simulated as it is, and with slower steps. That gives a sample of its steps,
+and how its figures respond to their times. Trial parameters re-time only the sample.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -41,9 +41,11 @@ PRIOR = Parameters(
     indexer_us=25.0,
     moe_us=30.0,
     collective_us=8.0,
+    gather_us=20.0,
     all_to_all_us=80.0,
     launch_us=400.0,
     expert_spread=0.7,
+    fp4_moe_share=0.6,
     expert_imbalance=0.1,
     hidden_passes=12.0,
     routed_passes=4.0,
@@ -54,10 +56,13 @@ PRIOR = Parameters(
     draft_us=500.0,
     draft_acceptance=0.75,
     frontend_ms=20.0,
+    frontend_steps=2.0,
 )
 NAMES = tuple(asdict(PRIOR))
-FRACTIONS = tuple(name for name in NAMES if name.endswith(("bandwidth", "compute", "spread", "acceptance")))
-WEIGHTS = {"ttft": 0.5, "tpot": 1.0, "throughput": 1.0, "kernel": 0.3, "prior": 0.5}
+FRACTIONS = tuple(
+    name for name in NAMES if name.endswith(("bandwidth", "compute", "spread", "acceptance", "share"))
+)
+WEIGHTS = {"ttft": 0.3, "tpot": 1.0, "throughput": 1.0, "kernel": 0.3, "prior": 1.0}
 SLOWER = 1.3
 SAMPLED_STEPS = 5
 SOFT_L1_SCALE = 0.1  # errors above about 10% count linearly, so that odd runs do not steer the fit
@@ -123,32 +128,39 @@ def replay(run: ServingRun, fit: Parameters) -> Run:
 
 
 def measure_response(run: ServingRun, fit: Parameters) -> Response:
-    recorders = []
-
-    def figures(**scales: Any) -> dict[str, float]:
-        def make(platform: Platform, settings: Settings, accept: float | None) -> StepTimes:
-            scaled = replace(platform, profile=replace(platform.profile, **scales))
-            recorders.append(Recorder(scaled, settings, accept, fit))
-            return recorders[-1]
-
-        result = run.predicted(simulate(run.deployment, run.traffic, timeline=False, step_times=make).metrics)
-        return {name: value - fit.frontend_ms * (name == "ttft") for name, value in result.items()}
-
-    base, slower = figures(), (figures(prefill_time_scale=SLOWER), figures(decode_time_scale=SLOWER))
-    elasticities = {
-        name: (log(slower[0][name] / value, SLOWER), log(slower[1][name] / value, SLOWER))
-        for name, value in base.items()
-    }
+    base, steps = _record(run, fit)
+    elasticities = _elasticities(run, fit, base)
     times = _times(run, fit)
-    steps = recorders[0]
-    prefills = _sample(
-        steps.prefills, [times.prefill_ns(n, times.extend_ns(each)) for n, each in steps.prefills]
-    )
-    response = Response(
-        run, prefills, _sample(steps.decodes, [n for n, _, _ in steps.decodes]), base, elasticities
-    )
+    durations = [times.prefill_ns(tokens, times.extend_ns(each)) for tokens, each in steps.prefills]
+    prefills = _sample(steps.prefills, durations)
+    decodes = _sample(steps.decodes, [batch for batch, _, _ in steps.decodes])
+    response = Response(run, prefills, decodes, base, elasticities)
     response.base_ns = response.sample_ns(times)
     return response
+
+
+def _record(run: ServingRun, fit: Parameters, **scales: Any) -> tuple[dict[str, float], Recorder]:
+    platform = replace(run.platform, profile=replace(run.platform.profile, **scales))
+    recorder = Recorder(platform, _server(run).settings, run.deployment.accept_length, fit)
+    metrics = simulate(run.deployment, run.traffic, timeline=False, step_times=lambda *_: recorder).metrics
+    figures = run.predicted(metrics)
+    return {
+        name: value - recorder.frontend_ns / 1e6 * (name == "ttft") for name, value in figures.items()
+    }, recorder
+
+
+def _elasticities(run: ServingRun, fit: Parameters, base: dict[str, float]) -> dict[str, tuple[float, float]]:
+    def to(**scales: float) -> dict[str, float]:
+        return {
+            name: log(value / base[name], SLOWER) for name, value in _record(run, fit, **scales)[0].items()
+        }
+
+    prefill = to(prefill_time_scale=SLOWER)
+    if run.workload.rate:
+        decode = to(decode_time_scale=SLOWER)
+    else:  # in a closed loop, slowing every step alike only stretches time
+        decode = {name: (-1 if name == "throughput" else 1) - value for name, value in prefill.items()}
+    return {name: (prefill[name], decode[name]) for name in base}
 
 
 class Problem:
@@ -164,19 +176,27 @@ class Problem:
         self._deployments = np.array([deployment for deployment, _ in owners])
         self._weights = np.array([WEIGHTS[name] for _, name in owners])
 
-    def fit(self, start: Parameters, leave_out: str | None = None, trials: int = 30) -> Parameters:
-        kept = self._deployments != leave_out
-        upper = [log(0.95) if name in FRACTIONS else np.inf for name in NAMES]
+    def fit(self, start: Parameters) -> Parameters:
+        return self._solve(start, slice(None), self._jacobian)
+
+    def refit_without_each(self, fit: Parameters) -> dict[str, Parameters]:
+        """By the deployment left out. Slopes are those at `fit`, which saves nearly all the work."""
+        slopes = self._jacobian(_logs(fit))
+        names = dict.fromkeys(response.run.name for response in self._responses)
+        return {name: self._solve(fit, self._deployments != name, lambda _: slopes) for name in names}
+
+    def _solve(self, start: Parameters, kept: Any, jacobian: Callable[[Vector], Vector]) -> Parameters:
+        upper = np.array([log(0.95) if name in FRACTIONS else np.inf for name in NAMES])
         result = least_squares(
             lambda logs: self._soft_errors(logs)[kept],
-            np.minimum(_logs(start), np.array(upper) - 1e-3),
+            np.minimum(_logs(start), upper - 1e-3),
             bounds=(-np.inf, upper),
-            jac=lambda logs: self._jacobian(logs)[kept],
-            max_nfev=trials,
+            jac=lambda logs: jacobian(logs)[kept],
+            max_nfev=12,
             ftol=1e-3,
         )
         return Parameters(
-            **{name: float(f"{value:.3g}") for name, value in zip(NAMES, np.exp(result.x), strict=True)}
+            **{name: float(f"{x:.3g}") for name, x in zip(NAMES, np.exp(result.x), strict=True)}
         )
 
     def _jacobian(self, logs: Vector) -> Vector:

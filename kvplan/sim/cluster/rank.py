@@ -39,7 +39,8 @@ class Site:
     link_gb_s: float
     leaps: bool
     peak_running: int = 0
-    peak_decodes: int = 0
+    peak_decodes: int = 0  # a decode step's scratch is checked only where it sets one of these records
+    peak_decodes_beside_prefill: int = 0
     ranks: list["Rank"] = field(default_factory=list)
 
     @property
@@ -74,6 +75,7 @@ class Rank(Listener):
         self.decodes = 0
         self.attention_ns = 0  # of the next decode step
         self.growth_ns = 0  # from each step to the next
+        self._context_tokens = 0  # as of the last change to the batch
         self._prefills: list[tuple[int, int]] = []
         self._logprob_tokens = 0  # of admitted prompts, those whose logprobs are still to be computed
         self._steps_done = 0
@@ -124,6 +126,7 @@ class Rank(Listener):
         decodes = batch.decodes
         if decodes != self.decodes or self._affine_steps <= 0:
             self.decodes = decodes
+            self._context_tokens = batch.context_tokens
             self.attention_ns, self.growth_ns, self._affine_steps = self._times.decode_attention(
                 decodes, batch.context_tokens
             )
@@ -136,7 +139,7 @@ class Rank(Listener):
                 self.steps_left = min(scheduler.max_leap(), self._affine_steps)
             if decodes > site.peak_decodes:
                 site.peak_decodes = decodes
-                site.scratch.check_decode(decodes, batch.context_tokens, now_ns)
+                site.scratch.check_decode(decodes, batch.context_tokens, 0, now_ns)
             return True
         if batch.mode == "I":
             return False
@@ -148,10 +151,16 @@ class Rank(Listener):
         return True
 
     def check_scratch(self, all_tokens: int, now_ns: int) -> None:
-        """Of the prefill just scheduled, in a step of `all_tokens` over all ranks."""
+        """Of this rank's part in a prefill step of `all_tokens` over all ranks."""
+        site = self.site
+        if not self.prefill_tokens:
+            if self.decodes > site.peak_decodes_beside_prefill:
+                site.peak_decodes_beside_prefill = self.decodes
+                site.scratch.check_decode(self.decodes, self._context_tokens, all_tokens, now_ns)
+            return
         logprob_tokens = min(self._logprob_tokens, self.prefill_tokens) if self._logprob_tokens else 0
         self._logprob_tokens -= logprob_tokens
-        self.site.scratch.check_prefill(self._prefills, logprob_tokens, all_tokens, now_ns)
+        site.scratch.check_prefill(self._prefills, logprob_tokens, all_tokens, now_ns)
 
     def advance(self, steps: int, now_ns: int, last_step_ns: int) -> None:
         """Count steps that ended at `now_ns`. The scheduler hears of them when its pass has to end."""

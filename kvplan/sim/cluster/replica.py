@@ -4,7 +4,7 @@ Between two events any number of decode steps is one leap, timed in closed form.
 meanwhile cuts the leap short, at the end of the step that it falls in.
 """
 
-from kvplan.sim.cluster.clock import Alarm
+from kvplan.sim.cluster.alarm import Alarm
 from kvplan.sim.cluster.rank import Rank, Site
 from kvplan.sim.cluster.steady import Work
 from kvplan.sim.steptime.leap import leap_ns, steps_to_cover
@@ -21,7 +21,7 @@ class Replica:
         self._times = site.times
         self._checks_scratch = site.scratch.needed
         self._alarm: Alarm | None = None
-        self._on_alarm = self._next_leap
+        self._on_alarm = self._run
         # Another server waits for what a prefill server's lagging results say, so hear them when they happen.
         self._ends_passes_early = site.role == "prefill" and self._rank.scheduler.results_lag
 
@@ -74,8 +74,17 @@ class Replica:
             self._total_decodes + decodes * steps * self._decodes + decodes * part * self._decodes,
         )
 
-    def _next_leap(self, _: object) -> None:
-        now_ns = self._clock.now_ns = self._end_ns
+    def _run(self, _: object) -> None:
+        """Take leaps until there is nothing to do, or something else is due first."""
+        clock = self._clock
+        clock.woke(self._end_ns)
+        while self._next_leap(self._end_ns):
+            if not clock.skip_to(self._end_ns):
+                self._alarm = clock.alarm(self._end_ns, self._number, self._on_alarm)
+                return
+        self._alarm = None
+
+    def _next_leap(self, now_ns: int) -> bool:
         steps = self._steps
         if steps:
             self._steps = 0
@@ -89,14 +98,13 @@ class Replica:
                 self._advance(steps, now_ns, self._first_ns + (steps - 1) * self._growth_ns)
         steps = self._plan(now_ns)
         if not steps:
-            self._alarm = None
-            return
+            return False
         if self._ends_passes_early:
             self._advance(1, now_ns, 0)
         self._steps = steps
         self._start_ns = now_ns
         self._end_ns = now_ns + leap_ns(self._first_ns, self._growth_ns, steps)
-        self._alarm = self._clock.alarm(self._end_ns, self._number, self._on_alarm)
+        return True
 
     def _advance(self, steps: int, now_ns: int, last_step_ns: int) -> None:
         self._rank.advance(steps, now_ns, last_step_ns)
@@ -152,7 +160,7 @@ class AttentionDpReplica(Replica):
         slowest_ns = 0.0
         for rank in active:
             slowest_ns = max(slowest_ns, rank.attention_ns + (rank.prefill_ns if rank.prefill_tokens else 0))
-            if rank.prefill_tokens and self._checks_scratch:
+            if self._checks_scratch:
                 rank.check_scratch(tokens, now_ns)
         self._first_ns = self._times.prefill_ns(tokens, slowest_ns)
         self._growth_ns = 0

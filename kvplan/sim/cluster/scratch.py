@@ -44,8 +44,9 @@ class ScratchGuard:
                 f"A prefill of {tokens:,} new tokens, for {requests} of {context:,} in all,", parts, now_ns
             )
 
-    def check_decode(self, requests: int, context_tokens: int, now_ns: int) -> None:
-        parts = decode_scratch(self._server, requests, context_tokens // requests)
+    def check_decode(self, requests: int, context_tokens: int, all_tokens: int, now_ns: int) -> None:
+        """`all_tokens` are those of a step in which another rank prefills, and else 0."""
+        parts = decode_scratch(self._server, requests, context_tokens // requests, gathered_tokens=all_tokens)
         if self._timeline is not None:
             self._timeline.add_scratch(now_ns, sum(parts.values()))
         if sum(parts.values()) > self._free_bytes:

@@ -92,7 +92,7 @@ def queue_grows(sent_ms: Sequence[float], waits_ms: Sequence[float]) -> bool:
     third = count // 3
     if third < 2:
         return False
-    early, late = (_quantile(sorted(part), 0.5) for part in (waits_ms[:third], waits_ms[-third:]))
+    early, late = _quantile(sorted(waits_ms[:third]), 0.5), _quantile(sorted(waits_ms[-third:]), 0.5)
     span_ms = max(sent_ms) - min(sent_ms)
     return late > 1.5 * early and (late - early) * count > max(sqrt(count), _LEAST_OVERLOAD * count) * span_ms
 

@@ -30,10 +30,11 @@ def experts_cost(model: Model, gpu: Gpu, settings: Settings, fit: Parameters) ->
     weights = 3 * model.hidden_size * model.moe_intermediate_size / settings.tp_size
     read, multiply = gemm_ns(gpu, weights, model.weight_format)
     # An expert split by TP has every GPU gather and scatter all of its tokens; under EP, only one does.
-    shuffle = fit.routed_passes * 2 * model.hidden_size / gpu.hbm_gb_s / settings.ep_size
+    unfused = fit.fp4_moe_share if model.weight_format == "nvfp4" else 1.0
+    shuffle = unfused * fit.routed_passes * 2 * model.hidden_size / gpu.hbm_gb_s / settings.ep_size
     busiest = 1 + fit.expert_imbalance * log2(settings.ep_size)
     return FeedForwardCost(
-        fixed=rest.fixed + 1000 * fit.moe_us,
+        fixed=rest.fixed + 1000 * fit.moe_us * unfused,
         token=rest.token + model.experts_per_token * busiest * (multiply / fit.experts_compute + shuffle),
         rank_token=rest.rank_token,
         all_experts=model.experts * read / fit.experts_bandwidth,
@@ -48,9 +49,9 @@ def _tensor_parallel(
         gpu, 3 * model.hidden_size * intermediate_size / settings.tp_size, model.weight_format
     )
     groups = [gpus for gpus in (settings.attn_tp_size, settings.tp_size) if gpus > 1]
-    collectives = len(groups) + (settings.attn_dp_size > 1)
+    latency_us = fit.collective_us * len(groups) + fit.gather_us * (settings.attn_dp_size > 1)
     return FeedForwardCost(
-        fixed=1000 * fit.collective_us * collectives + read / fit.weights_bandwidth,
+        fixed=1000 * latency_us + read / fit.weights_bandwidth,
         token=multiply / fit.gemm_compute
         + _all_reduce(model, gpu, settings.tp_size, fit)
         + _norm(model, gpu, fit),

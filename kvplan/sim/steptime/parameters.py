@@ -9,34 +9,37 @@ class Parameters:
     """The defaults are what `benchmarks/fit_step_times.py` prints."""
 
     # Fractions of the GPU's peak rates.
-    weights_bandwidth: float = 0.6
-    experts_bandwidth: float = 0.7
-    kv_bandwidth: float = 0.9
-    gemm_compute: float = 0.65
-    experts_compute: float = 0.45
-    attention_compute: float = 0.6
-    link_bandwidth: float = 0.6
+    weights_bandwidth: float = 0.568
+    experts_bandwidth: float = 0.859
+    kv_bandwidth: float = 0.943
+    gemm_compute: float = 0.849
+    experts_compute: float = 0.366
+    attention_compute: float = 0.636
+    link_bandwidth: float = 0.426
 
     # Latencies that no batch size amortises, for each layer.
-    attention_us: float = 25.0
-    latent_us: float = 8.0  # MLA's further projections and norms
-    indexer_us: float = 25.0
-    moe_us: float = 30.0
-    collective_us: float = 8.0
-    all_to_all_us: float = 80.0  # DeepEP's dispatch and combine
-    launch_us: float = 400.0  # the CPU's time to launch each of those modules without a CUDA graph
+    attention_us: float = 22.2
+    latent_us: float = 9.4  # MLA's further projections and norms
+    indexer_us: float = 33.4
+    moe_us: float = 64.2
+    collective_us: float = 9.7
+    gather_us: float = 25.4  # attention DP's padding, gather and scatter around an MLP
+    all_to_all_us: float = 78.1  # DeepEP's dispatch and combine
+    launch_us: float = 506.0  # the CPU's time to launch each of those modules without a CUDA graph
 
-    expert_spread: float = 0.7  # a token touches as many new experts as this many uniform ones would
-    expert_imbalance: float = 0.1  # the busiest rank's extra load, for each doubling of EP
-    hidden_passes: float = 12.0  # times a layer moves a token's hidden state through HBM
-    routed_passes: float = 4.0  # the same, for each expert that the token is sent to
-    logit_bytes: float = 30.0  # HBM traffic to write one indexer logit and select from it
-    top_k_ns: float = 0.4  # decode's top-k scans each request's logits on one SM
-    dequantise_slowdown: float = 1.5  # sparse attention that unpacks scaled fp8 KV as it goes
-    request_us: float = 10.0  # sampling and bookkeeping, for each request in a step
-    draft_us: float = 500.0  # around each pass of the draft model
-    draft_acceptance: float = 0.75  # the chance that a draft token is accepted, given those before it
-    frontend_ms: float = 20.0  # HTTP, tokenizer and detokenizer: part of TTFT, but of no step
+    expert_spread: float = 0.85  # a token touches as many new experts as this many uniform ones would
+    fp4_moe_share: float = 0.388  # of a MoE layer's latency and shuffling, what the fused NVFP4 kernel keeps
+    expert_imbalance: float = 0.101  # the busiest rank's extra load, for each doubling of EP
+    hidden_passes: float = 14.0  # times a layer moves a token's hidden state through HBM
+    routed_passes: float = 9.1  # the same, for each expert that the token is sent to
+    logit_bytes: float = 35.8  # HBM traffic to write one indexer logit and select from it
+    top_k_ns: float = 0.406  # decode's top-k scans each request's logits on one SM
+    dequantise_slowdown: float = 1.58  # sparse attention that unpacks scaled fp8 KV as it goes
+    request_us: float = 9.52  # sampling and bookkeeping, for each request in a step
+    draft_us: float = 465.0  # around each pass of the draft model
+    draft_acceptance: float = 0.627  # the chance that a draft token is accepted, given those before it
+    frontend_ms: float = 68.2  # HTTP, tokenizer and detokenizer: part of TTFT, but of no step
+    frontend_steps: float = 2.9  # the same, in short decode steps: sockets are read and written between steps
 
 
 FITTED: Final = Parameters()

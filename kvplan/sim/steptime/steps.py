@@ -42,7 +42,6 @@ class StepTimes:
         self.accept_length = min(
             accept_length or default_accept_length(settings, fit), queries_per_step(settings)
         )
-        self.frontend_ns = round(fit.frontend_ms * NS_PER_MS)
         self._settings = settings
         self._profile = platform.profile
         self._fit = fit
@@ -78,6 +77,7 @@ class StepTimes:
         self._key_ns = self._attention.key * keys_scale
         self._scanned_key_ns = self._attention.scanned_key * keys_scale
         self._selected_key_ns = self._attention.selected_key * keys_scale
+        self.frontend_ns = round(fit.frontend_ms * NS_PER_MS + fit.frontend_steps * self._pass_ns(1, 1))
 
     def extend_ns(self, prefills: list[tuple[int, int]]) -> float:
         """One rank's own part in a prefill step, from each request's (new tokens, whole length)."""
