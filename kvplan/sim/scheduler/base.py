@@ -70,8 +70,8 @@ class Scheduler:
             req.streams = self._streams
             self.sessions.begin_turn(req, request.session)
         self._intake.prepare(req)
-        if req.error and self.release.refusal_is_immediate:
-            self._report(req, "abort", False)
+        if req.error:
+            self._note_refusal(req)
         self._enqueue(req)
 
     def bootstrapped(self, index: int) -> None:
@@ -297,6 +297,12 @@ class Scheduler:
 
     # Endings.
 
+    def _note_refusal(self, req: Req) -> None:
+        if req.streams and self.release.refused_turn_leaves_its_session and self.sessions.has_kv(req):
+            req.streams = False
+        if self.release.refusal_is_immediate:
+            self._report(req, "abort", False)
+
     def _process_endings(self) -> None:
         running = self.running
         ending, running.ending = running.ending, []
@@ -314,13 +320,17 @@ class Scheduler:
         if self.running.speculates:
             self.running.settle(req)
         req.generated = req.last_token
-        if req.streams:
+        stays = req.streams and not (req.error and self.release.refused_turn_leaves_its_session)
+        if stays:
+            req.surplus = 0
             self.sessions.keep(req)
         else:
+            if req.streams:
+                self.sessions.forget(req)
             kept = req.prompt_tokens + (req.generated if req.max_new_tokens else 0)
             memory.checkpoint(req, req.stored if req.stored < kept else kept, True)
             memory.free_request(req)
-        self._report(req, self._finish_reason(req), not req.error or req.streams)
+        self._report(req, self._finish_reason(req), not req.error or stays)
 
     def _finish_reason(self, req: Req) -> FinishReason:
         request = req.request

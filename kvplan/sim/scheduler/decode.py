@@ -6,7 +6,7 @@ from collections.abc import Collection
 from kvplan._units import round_up
 from kvplan.sim.scheduler.base import Scheduler
 from kvplan.sim.scheduler.hisparse import HiSparseMemory
-from kvplan.sim.scheduler.interface import Batch, Listener
+from kvplan.sim.scheduler.interface import Batch, EngineCrash, Listener
 from kvplan.sim.scheduler.memory import Memory
 from kvplan.sim.scheduler.req import NO_LIMIT, Req
 from kvplan.spec.capacity import Capacity
@@ -133,13 +133,19 @@ class DecodeScheduler(Scheduler):
         held = self.running.sequence_tokens()
         single = self._room_for_longest(held)
         allocatable = self._allocatable(single)
+        earlier = len(self._transfers)
         while self._prealloc and self._has_place():
             req = self._prealloc[0]
             required = self._required(req)
             if max(required, self._claim(req) - held) > allocatable:
                 break
             req.transfer_tokens = _stored_tokens(req)
-            self.memory.preallocate(req, req.transfer_tokens)
+            try:
+                self.memory.preallocate(req, req.transfer_tokens)
+            except EngineCrash:  # SGLang moves them between queues only once the scan is over
+                while len(self._transfers) > earlier:
+                    self._prealloc.appendleft(self._transfers.popitem()[1])
+                raise
             self._orders += 1
             req.order = self._orders
             self._transfers[req.index] = self._prealloc.popleft()

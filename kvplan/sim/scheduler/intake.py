@@ -21,6 +21,11 @@ class Intake:
         self._page_size = settings.page_size
         self._pool_tokens = capacity.max_total_num_tokens
         self._input_limit = max_input_tokens(settings, capacity)
+        speculation = settings.speculation
+        if speculation is not None and release.prompt_limit_leaves_room_for_drafts:
+            self._input_limit -= max(
+                speculation.num_steps * speculation.eagle_topk, speculation.num_draft_tokens
+            )
         self._longest_prompt = self._input_limit - (not release.prompt_may_reach_the_limit)
         self._longest = max_request_tokens(settings, release, capacity) - (
             not release.request_may_fill_the_pool
@@ -66,8 +71,6 @@ class Intake:
         req.prompt_tokens = req.last_token = 1
         req.tokens = Tokens(_PLACEHOLDER, req.index)
         req.match_limit = NO_LIMIT
-        if self._release.session_trims_its_tail:
-            req.streams = False
         if self._release.refusal_is_immediate:
             req.max_new_tokens = 0
 

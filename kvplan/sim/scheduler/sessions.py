@@ -125,7 +125,8 @@ class Sessions:
             memory.free_pages(req.index, round_up(req.allocated, size) - round_up(length, size))
             req.allocated = length
         slot = Req(req.index, req.request, req.tokens, req.node)
-        slot.stored, slot.allocated = min(req.stored, req.allocated), req.allocated
+        slot.allocated = req.allocated
+        slot.stored = length if self._release.session_trims_its_tail else req.stored
         self._lent.pop(req.index, None)
         self._held -= session.held
         session.held = round_up(slot.allocated, memory.page_size) - slot.node.end
@@ -143,6 +144,9 @@ class Sessions:
     def _session(self, req: Req) -> Session:
         assert req.request.session is not None
         return self._open[req.request.session]
+
+    def has_kv(self, req: Req) -> bool:
+        return self._session(req).slot is not None
 
     def holds(self, req: Req) -> bool:
         """Whether the session's KV is this turn's own, left there by a retraction."""

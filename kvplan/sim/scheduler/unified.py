@@ -231,7 +231,7 @@ class UnifiedScheduler(Scheduler):
         running, memory = self.running, self.memory
         if self._has_seen_logprobs:
             everyone = [*reqs, *running.reqs.values(), *running.finished]
-            if any(req.request.logprob_start_len is not None for req in everyone):
+            if any(req.request.logprob_start_len is not None and not req.error for req in everyone):
                 return 0
         self._filter_finished()
         if self._lag and self._look_at_result_in_flight():

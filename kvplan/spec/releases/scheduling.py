@@ -34,6 +34,7 @@ class SchedulingRules:
 
     # Receiving a request.
     prompt_may_reach_the_limit: bool = since("1.0.1")
+    prompt_limit_leaves_room_for_drafts: bool = since("1.0.1")
     refusal_is_immediate: bool = before("0.5.9")  # in any release, the prompt then runs as one token
     prefill_needs_room_for_a_token: bool = since("1.0.1")
     refused_prompt_skips_transfer: bool = since("0.5.21")
@@ -103,4 +104,5 @@ class SchedulingRules:
 
     # Streaming sessions.
     session_trims_its_tail: bool = since("0.5.11")  # before, what a turn does not reuse leaks
+    refused_turn_leaves_its_session: bool = since("0.5.11")  # before, its one token becomes the history
     session_owns_running_turn: bool = since("0.5.22")  # before, it takes the KV when the turn ends
