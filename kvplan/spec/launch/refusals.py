@@ -178,6 +178,11 @@ def _bad_hisparse(flags: Flags, settings: Settings, platform: Platform) -> Probl
             "Hierarchical sparse attention currently requires --disable-radix-cache.",
             "HiSparse cannot share prefixes. Add --disable-radix-cache.",
         )
+    if release.hisparse_refuses_fp8 and settings.kv_cache_dtype != "bfloat16":
+        yield (
+            f"HiSparse requires bfloat16 KV cache, but got --kv-cache-dtype={settings.kv_cache_dtype}.",
+            "Use --kv-cache-dtype bfloat16, or upgrade SGLang.",
+        )
     top_k = max(hisparse.top_k, flags.hisparse.top_k)
     if hisparse.device_buffer_size < top_k:
         yield (

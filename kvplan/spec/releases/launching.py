@@ -91,7 +91,7 @@ class LaunchRules:
         },
     )
     trtllm_mla_has_prefill_graphs: bool = between("0.5.13", "0.5.15")
-    prefill_server_keeps_decode_graphs: bool = between("0.5.12", "0.5.13")
+    prefill_server_keeps_decode_graphs: bool = between("0.5.11", "0.5.13")
     prefill_graphs_stop_at_context: bool = between("0.5.13", "0.5.17")
 
     # The default --mem-fraction-static.
@@ -127,6 +127,7 @@ class LaunchRules:
     dsa_fp8_blackwell_ignores_flags: bool = between("0.5.10", "0.5.11")
     glm_has_sm120_backend: bool = since("0.5.17")
     hisparse_backend_follows_dtype: bool = since("0.5.12")
+    hisparse_refuses_fp8: bool = between("0.5.11", "0.5.12")
     hisparse_takes_models_top_k: bool = since("1.0.1")
     hisparse_checks_features: bool = since("0.5.22")  # mixed chunks and tree drafts
     hisparse_checks_algorithm: bool = since("1.0.1")
