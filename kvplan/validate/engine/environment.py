@@ -11,8 +11,8 @@ from typing import Final
 
 from kvplan._errors import InputError
 from kvplan._files import AnyPath
-from kvplan.spec.releases import NEWEST_RELEASE
-from kvplan.validate.engine.schema import DRIVERS
+from kvplan.spec.releases import NEWEST_RELEASE, find_release
+from kvplan.validate.engine.schema import driver_for
 
 _TORCH: Final = "torch==2.13.0"
 _ASK_RELEASE: Final = "import importlib.metadata as m; print(m.version('sglang'))"
@@ -52,8 +52,7 @@ def build_engine_env(
 
     Returns its interpreter. `announce` is told each command before it runs.
     """
-    if release not in DRIVERS:
-        raise InputError(f"An environment can be built for SGLang {', '.join(DRIVERS)}; not for {release}.")
+    release = find_release(release).asked_for  # only a well-formed version reaches pip
     if sys.platform != "linux":
         raise InputError("SGLang's scheduler runs only on Linux.")
     root = Path(os.path.abspath(os.path.expanduser(folder)))
@@ -63,7 +62,7 @@ def build_engine_env(
     for command in (
         [sys.executable, "-m", "venv", "--prompt", "kvplan-engine", str(root)],
         [*install, _TORCH],  # first, so that nothing else chooses its version
-        [*install, "-r", str(Path(__file__).with_name("requirements") / f"{release}.txt")],
+        [*install, "-r", str(Path(__file__).with_name("requirements") / driver_for(release).requirements)],
         [*install, "--no-deps", f"sglang=={release}"],  # its own dependencies need CUDA
     ):
         if announce:

@@ -92,6 +92,8 @@ def _delay_transfers(draft: _Draft) -> None:
 def _draw_admission(draft: _Draft) -> None:
     rng, settings = draft.rng, draft.settings
     chunk = rng.choice([-1, 32, 64, 128, 256, 8192, 8192])
+    if chunk < 0 and draft.page > 1 and "unchunked pages" not in draft.features:
+        chunk = 8192
     settings["chunked_prefill_size"] = round_up(chunk, draft.page) if chunk > 0 else chunk
     settings["schedule_conservativeness"] = rng.choice([0.01, 0.01, 0.1, 0.3, 0.3, 1.0, 1.0, 1.5])
     if draft.chance(0.3):

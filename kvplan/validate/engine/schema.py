@@ -17,15 +17,22 @@ from kvplan.validate.engine.recorder.job import (
 @dataclass(frozen=True, slots=True)
 class DriverInfo:
     module: str  # in recorder/
+    requirements: str  # in requirements/
     features: frozenset[str]
 
 
-_SINCE_0_5: Final = frozenset({"prefill", "decode", "hisparse", "sessions", "prefill_max_requests"})
-_ONLY_1_0: Final = frozenset({"overlap", "unified hisparse", "extra_slots", "speculation", "attention dp"})
+_BASIC: Final = frozenset({"mixed chunks"})
+_PD: Final = _BASIC | {"overlap", "prefill", "decode", "prefill_max_requests", "unchunked pages"}
+_HISPARSE: Final = _PD | {"hisparse", "sessions"}
+_ALL: Final = _HISPARSE | {"unified hisparse", "extra_slots", "speculation", "attention dp"}
+# By the first release that each is for.
 DRIVERS: Final = {
-    "0.4.4.post1": DriverInfo("driver_0_4_4", frozenset({"mixed chunks"})),
-    "0.5.10": DriverInfo("driver_0_5_10", _SINCE_0_5 | {"mixed chunks", "session_logprob_leak"}),
-    "1.0.1": DriverInfo("driver_1_0_1", _SINCE_0_5 | _ONLY_1_0 | {"mixed chunks"}),
+    "0.4.4.post1": DriverInfo("driver_0_4_4", "0.4.4.post1.txt", _BASIC),
+    "0.5.9": DriverInfo("driver_0_5_10", "0.5.10.txt", _PD),
+    "0.5.10": DriverInfo("driver_0_5_10", "0.5.10.txt", _HISPARSE | {"session_logprob_leak"}),
+    "0.5.11": DriverInfo("driver_0_5_10", "0.5.10.txt", _HISPARSE),
+    "0.5.13": DriverInfo("driver_0_5_13", "0.5.13.txt", _HISPARSE),
+    "1.0.1": DriverInfo("driver_1_0_1", "1.0.1.txt", _ALL),
 }
 ENV_NAMES: Final = (
     "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION",
@@ -58,10 +65,9 @@ _INPUTS: Final = ("env", "faults", "accept_length", "peer_requests")
 
 
 def driver_for(release: str) -> DriverInfo:
-    """The release's own driver, or else the nearest one, which says so loudly if it does not fit."""
-    position = KNOWN_RELEASES.index(find_release(release).name)
-    nearest = min(reversed(DRIVERS), key=lambda name: abs(KNOWN_RELEASES.index(name) - position))
-    return DRIVERS[nearest]
+    """A release outside the table gets the nearest one's driver, which fails loudly if it does not fit."""
+    so_far = KNOWN_RELEASES[: KNOWN_RELEASES.index(find_release(release).name) + 1]
+    return next(DRIVERS[name] for name in reversed(so_far) if name in DRIVERS)
 
 
 def complete(scenario: Json, release: str) -> Json:

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from .job import Json, features_of
 from .run import Run
-from .sandbox import LOOPBACK, nothing, patch
+from .sandbox import LOOPBACK, nothing, patch, wrap
 
 Gauges = dict[str, Callable[[], int]]
 _CPU_ARGS: Final = {
@@ -171,6 +171,7 @@ def skip_host_copies(allocators: Json, host_pool: Any) -> None:
 
     patch(torch.cuda, "get_device_capability", lambda *args: (9, 0))
     patch(torch.cpu.Stream, "wait_stream", nothing)
+    wrap(torch, "tensor", lambda tensor, *args, pin_memory=False, **kwargs: tensor(*args, **kwargs))
     allocators["cpu"] = lambda dims, dtype, **_: torch.empty(dims, dtype=dtype)
     patch(host_pool, "backup_from_device_all_layer", nothing)
     patch(host_pool, "load_to_device_per_layer", nothing)

@@ -1,16 +1,15 @@
-"""SGLang 0.5.10 on a CPU."""
+"""SGLang 0.5.9 to 0.5.12 on a CPU."""
 
 import inspect
-import os
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from . import driver, transfers
 from .job import Json
 from .run import Run
-from .sandbox import LOOPBACK, nothing, patch, stub_modules, wrap
+from .sandbox import LOOPBACK, first_found, nothing, patch, stub_modules, wrap
 
 
 class Driver(driver.Driver):
@@ -23,46 +22,85 @@ class Driver(driver.Driver):
 
     def start(self, args: Json) -> Any:
         import torch
-        from sglang.srt.disaggregation import decode
         from sglang.srt.managers import scheduler
-        from sglang.srt.mem_cache import memory_pool_host as host
         from sglang.srt.model_executor import model_runner
         from sglang.srt.server_args import PortArgs, ServerArgs
 
-        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = self.rendezvous()
+        self.meet_in_a_file()
         patch(scheduler, "create_scheduler_watchdog", nothing)  # it would signal our parent process
-        patch(model_runner.ModelRunner, "load_model", driver.load_no_model)
-        patch(model_runner, "compute_initial_expert_location_metadata", nothing)
+        self.skip_the_model(model_runner)
         if "prefill" in self.features:
             transfers.use_fake_senders()
-            patch(model_runner.ModelRunner, "init_shared_mooncake_transfer_engine", nothing)
+            self.skip_mooncake(model_runner)
+            patch(torch.cuda, "Event", torch.cpu.Event)  # orders a cached prefix's early send
         if "decode" in self.features:
-            patch(decode, "FAKE_BOOTSTRAP_HOST", LOOPBACK)
+            patch(
+                first_found("disaggregation.decode", "disaggregation.utils", having="FAKE_BOOTSTRAP_HOST"),
+                "FAKE_BOOTSTRAP_HOST",
+                LOOPBACK,
+            )
             patch(torch.cuda, "synchronize", nothing)  # around a retracted request's copy
         if "hisparse" in self.features:
-            driver.skip_host_copies(host.ALLOC_MEMORY_FUNCS, host.MLATokenToKVPoolHost)
+            places = ("mem_cache.pool_host.common", "mem_cache.pool_host.mla", "mem_cache.memory_pool_host")
+            allocators = first_found(*places, having="ALLOC_MEMORY_FUNCS").ALLOC_MEMORY_FUNCS
+            driver.skip_host_copies(
+                allocators, first_found(*places, having="MLATokenToKVPoolHost").MLATokenToKVPoolHost
+            )
         if "session_logprob_leak" in self.job.get("faults", ()):
             _put_back_the_logprob_leak()
-        server_args = ServerArgs(
-            grammar_backend="none",
-            disable_cuda_graph=True,
-            disable_piecewise_cuda_graph=True,
-            nccl_port=1,  # never bound
-            **args,
+        optional = {"disable_piecewise_cuda_graph": True}
+        if "decode" in self.features and "hisparse" not in self.features:
+            optional["disaggregation_decode_retraction_backup"] = "cpu_tensor"  # as for MLA and DSA models
+        known = inspect.signature(ServerArgs).parameters
+        args = {name: value for name, value in optional.items() if name in known} | args
+        server_args = ServerArgs(grammar_backend="none", disable_cuda_graph=True, nccl_port=1, **args)
+        self.publish(scheduler, server_args)
+        ranks = {
+            name: 0
+            for name in inspect.signature(scheduler.Scheduler).parameters
+            if name.endswith(("_rank", "_id"))
+        }
+        if ranks:
+            ranks["dp_rank"] = None
+        return scheduler.Scheduler(server_args, PortArgs.init_new(server_args), **ranks)
+
+    def meet_in_a_file(self) -> None:
+        from sglang.srt.distributed import parallel_state
+
+        method = {"init_method": self.rendezvous()}
+        wrap(
+            parallel_state.torch.distributed,
+            "init_process_group",
+            lambda init, **kwargs: init(**kwargs | method),
         )
-        return scheduler.Scheduler(server_args, PortArgs.init_new(server_args), 0, 0, 0, 0, 0, 0, None)
+
+    def skip_the_model(self, model_runner: Any) -> None:
+        patch(model_runner.ModelRunner, "load_model", driver.load_no_model)
+        patch(model_runner, "compute_initial_expert_location_metadata", nothing)
+
+    def skip_mooncake(self, model_runner: Any) -> None:
+        patch(model_runner.ModelRunner, "init_shared_mooncake_transfer_engine", nothing)
+
+    def publish(self, scheduler: Any, server_args: Any) -> None:
+        """Later releases want their settings published before a scheduler is made."""
 
     def make_request(self, index: int, prompt: list[int], request: Json) -> Any:
         from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 
         fields = self.request_fields(index, request)
-        return TokenizedGenerateReqInput(input_ids=prompt, mm_inputs=None, **fields)
+        known = inspect.signature(TokenizedGenerateReqInput).parameters
+        absent = {name: None for name in ("mm_inputs", "input_embeds", "token_type_ids") if name in known}
+        return TokenizedGenerateReqInput(input_ids=self.token_list(prompt), **absent, **fields)
+
+    def token_list(self, tokens: list[int]) -> Sequence[int]:
+        return tokens
 
     def connect(self, run: Run) -> None:
+        from sglang.srt.disaggregation import decode
         from sglang.srt.managers.schedule_batch import ScheduleBatch
 
         s = self.scheduler
-        patch(s, "recv_requests", run.next_step)
+        self.replace_input(run)
         patch(s.tp_worker, "forward_batch_generation", partial(_forward, run))
         wrap(s, "_add_request_to_queue", partial(driver.watch_queue, run))
         wrap(ScheduleBatch, "retract_decode", partial(_watch_aborts, run))
@@ -70,13 +108,28 @@ class Driver(driver.Driver):
             transfers.delay_senders(run)
         if "decode" in self.features:
             transfers.delay_receivers(run)
-            wrap(s.disagg_decode_transfer_queue, "_commit_transfer_to_req", partial(_hand_over, run))
+            if hasattr(decode, "_generate_fake_prefill_handoff_output_id"):
+                patch(decode, "_generate_fake_prefill_handoff_output_id", run.clients.first_token)
+            else:
+                wrap(s.disagg_decode_transfer_queue, "_commit_transfer_to_req", partial(_hand_over, run))
+
+    def replace_input(self, run: Run) -> None:
+        patch(self.scheduler, "recv_requests", run.next_step)
+
+    def loop(self) -> None:
+        if hasattr(self.scheduler, "run_event_loop"):
+            return super().loop()
+        role = "".join(f"_disagg_{role}" for role in self.features & {"prefill", "decode"})
+        getattr(self.scheduler, f"event_loop_{'overlap' if 'overlap' in self.features else 'normal'}{role}")()
+
+    def ratio_constants(self) -> Json:
+        return driver.ratio_constants(self.scheduler)
 
     def constants(self) -> Json:
         from sglang.srt.environ import envs
         from sglang.srt.managers import schedule_policy
 
-        return driver.ratio_constants(self.scheduler) | {
+        return self.ratio_constants() | {
             "retract_decode_steps": envs.SGLANG_RETRACT_DECODE_STEPS.get(),
             "clip_max_new_tokens": schedule_policy.CLIP_MAX_NEW_TOKENS,
         }

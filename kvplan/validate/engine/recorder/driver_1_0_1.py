@@ -38,7 +38,7 @@ class Driver(driver.Driver):
         if "decode" in self.features:
             patch(utils, "FAKE_BOOTSTRAP_HOST", LOOPBACK)
         if self.features & {"hisparse", "attention dp"}:  # the stand-in's layers would not build
-            _load_no_model()
+            load_no_model()
         if "hisparse" in self.features:
             _hisparse_without_gpu()
         elif "decode" in self.features:  # what MLA and DSA models get; the stand-in model is neither
@@ -95,17 +95,22 @@ class Driver(driver.Driver):
         from sglang.srt.environ import envs
         from sglang.srt.runtime_context import get_memory, get_schedule
 
-        ratio = self.scheduler.new_token_ratio_tracker
-        return {
-            "init_new_token_ratio": ratio.init,
-            "min_new_token_ratio": ratio.min,
-            "new_token_ratio_decay": ratio.decay,
+        return ratio_constants(self.scheduler) | {
             "retract_decode_steps": envs.SGLANG_RETRACT_DECODE_STEPS.get(),
             "clip_max_new_tokens": envs.SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION.get(),
             "retraction_policy": get_schedule().retraction_policy,
             "radix_eviction_policy": get_memory().radix_eviction_policy,
             "tree_core": type(self.scheduler.tree_cache.tree_core).__name__,
         }
+
+
+def ratio_constants(scheduler: Any) -> Json:
+    ratio = scheduler.new_token_ratio_tracker
+    return {
+        "init_new_token_ratio": ratio.init,
+        "min_new_token_ratio": ratio.min,
+        "new_token_ratio_decay": ratio.decay,
+    }
 
 
 def _forward(run: Run, *args: Any, **kwargs: Any) -> Any:
@@ -134,12 +139,14 @@ def _watch_abort(run: Run, abort: Callable[..., Any], retirer: Any, req: Any, **
     return abort(retirer, req, **kwargs)
 
 
-def _load_no_model() -> None:
+def load_no_model() -> None:
     import torch
     from sglang.srt.model_executor import model_runner
 
+    model: Any = torch.nn.Module()
+    model.shared_experts_config = None
     no_model = SimpleNamespace(
-        model=torch.nn.Module(),
+        model=model,
         loader=SimpleNamespace(preloaded_weights_bytes=0),
         startup_weight_load=None,
         remote_instance_weight_info=None,
@@ -149,8 +156,6 @@ def _load_no_model() -> None:
 
 
 def _hisparse_without_gpu() -> None:
-    import torch
     from sglang.srt.mem_cache.pool_host import common, mla
 
-    wrap(torch, "tensor", lambda tensor, *args, pin_memory=False, **kwargs: tensor(*args, **kwargs))
     driver.skip_host_copies(common.ALLOC_MEMORY_FUNCS, mla.MLATokenToKVPoolHost)

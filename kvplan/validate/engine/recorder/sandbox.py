@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Final
@@ -80,6 +81,15 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Replace a function or method by `wrapper`, which is given the original as its first argument."""
     original = getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+def first_found(*names: str, having: str) -> Any:
+    """The first of these modules of `sglang.srt` that has an attribute which moves between releases."""
+    for name in names:
+        with suppress(ModuleNotFoundError):
+            if hasattr(module := importlib.import_module(f"sglang.srt.{name}"), having):
+                return module
+    raise AttributeError(f"none of {', '.join(names)} has {having}")
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:

@@ -27,7 +27,7 @@ def delay_receivers(run: Run) -> None:
         return KVPoll.Transferring if run.step < (self.done_step or 0) else fake_poll(self)
 
     wrap(FakeKVReceiver, "__init__", _remember_request)
-    wrap(FakeKVReceiver, "send_metadata", start)
+    wrap(FakeKVReceiver, "send_metadata" if hasattr(FakeKVReceiver, "send_metadata") else "init", start)
     wrap(FakeKVReceiver, "poll", poll)
 
 
