@@ -90,6 +90,8 @@ def _bounded(text: str) -> int:
 
 def _inconsistency(answer: Answer) -> str | None:
     """What the types cannot say, and a report relies on."""
+    if not answer.servers and answer.verdict != "wont-start":
+        return "it has no server"
     for series in (*answer.timeline, *(answer.fix.timeline if answer.fix else ())):
         if len(series.time_s) != len(series.values):
             return (

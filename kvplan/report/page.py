@@ -16,7 +16,6 @@ from kvplan.report.plots.tradeoff import tradeoff_panels
 from kvplan.report.pools import pool_rows
 from kvplan.report.runs import runs_of
 
-COMMAND_WIDTH = 96
 # The page's styles define each of these for light and for dark.
 _THEMED = {
     value: name.lower() for name, value in vars(palette).items() if name.isupper() and isinstance(value, str)
@@ -64,7 +63,7 @@ def _render(template: str, **values: Any) -> str:
         "typeset": wording.typeset,
         "ms": text.format_ms,
         "rate": text.format_rate,
-        "command_lines": lambda command: text.wrap_command(command, COMMAND_WIDTH),
+        "pieces": text.command_pieces,
     }
     helpers = {"wording": wording, "budget": budget, "pool_rows": pool_rows, "colours": _THEMED}
     return environment.get_template(template).render(**helpers, **values)

@@ -1,5 +1,6 @@
 """What the pools are called, and how full each one got and can get."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvplan.planner.answer import Answer, Bound
@@ -72,17 +73,27 @@ def pool_rows(answer: Answer) -> list[PoolRow]:
     bounded: set[tuple[str, str]] = set()
     for bound in answer.bounds:
         is_main = bound.unit != "tokens" and (bound.role, bound.pool) not in bounded
-        peak = _peak(next((series for series in pools if is_main and _measures(series, bound)), None))
+        series = next((series for series in pools if is_main and _measures(series, bound)), None)
         label = POOL_NAMES[bound.pool] if is_main else bound.label
-        rows.append(PoolRow(bound.role, label, bound.unit, bound.capacity, peak, bound, bound.exact, is_main))
+        # A bound counts on the least that an estimated pool can be, which the run may pass.
+        capacity = max(bound.capacity, series.capacity or 0) if series else bound.capacity
+        rows.append(
+            PoolRow(bound.role, label, bound.unit, capacity, _peak(series), bound, bound.exact, is_main)
+        )
         bounded |= {(bound.role, bound.pool)} if is_main else set()
     for series in pools:
         if (series.role, series.name) not in bounded:
-            label, exact = POOL_NAMES[series.name], series.name != "gpu_bytes"
+            label, exact = POOL_NAMES[series.name], _is_exact(series, answer.bounds)
             rows.append(
                 PoolRow(series.role, label, series.unit, series.capacity or 0, _peak(series), None, exact)
             )
     return sorted(rows, key=lambda row: (row.role == "decode", not row.is_main))
+
+
+def _is_exact(series: Series, bounds: Sequence[Bound]) -> bool:
+    """A pool of pages is an estimate unless the flags pin it, which the bounds on its server know."""
+    sized = (bound for bound in bounds if bound.role == series.role and bound.unit in ("pages", "tokens"))
+    return all(bound.exact for bound in sized) if series.unit == "pages" else series.unit != "bytes"
 
 
 def _measures(series: Series, bound: Bound) -> bool:

@@ -37,9 +37,9 @@ def render_answer(answer: Answer) -> str:
         _attack(screen, answer.attack)
     if answer.fix:
         _fix(screen, answer, answer.fix)
+    _remarks(screen, answer)
     _reasons(screen, answer.servers)
     _runners_up(screen, answer)
-    _remarks(screen, answer)
     return str(screen)
 
 
@@ -81,7 +81,8 @@ def _commands(screen: Screen, servers: Sequence[ServerPlan], router_command: str
 
 def _pools(screen: Screen, answer: Answer) -> None:
     """Further conditions on a pool are left to JSON and the page, unless they fail."""
-    rows = [row for row in pool_rows(answer) if row.bound or answer.kind != "recommend"]
+    rows = [row for row in pool_rows(answer) if row.bound or row.unit != "rows" or answer.kind == "simulate"]
+    rows = [row for row in rows if row.bound or answer.kind != "recommend"]
     for server in answer.servers:
         screen.gap()
         own = [row for row in rows if row.role == server.role]
@@ -111,12 +112,12 @@ def _pool_table(screen: Screen, title: str, rows: list[PoolRow]) -> None:
 def _speed(screen: Screen, answer: Answer) -> None:
     metrics = answer.metrics
     figures = wording.speed_figures(answer, metrics)
-    if not figures:
+    if not metrics.requests:
         return
     screen.gap()
     if answer.kind == "simulate":
         screen.table([(f.name, (f.value, "bold"), f.error, (f.detail, "dim")) for f in figures], "<><<")
-    else:
+    elif figures:
         spans: list[list[Span]] = [[", ", f"{f.name} ", (f.value, "bold"), f" {f.error}"] for f in figures]
         screen.say(*list(chain(*spans))[1:])
     screen.say((wording.run_sentence(metrics), "dim"))

@@ -31,6 +31,11 @@ def wrap_command(command: str, width: int) -> list[str]:
     return [f"{line} \\" for line in lines[:-1]] + lines[-1:]
 
 
+def command_pieces(command: str) -> list[str]:
+    """The parts between which a line may break: each flag with its value."""
+    return [" ".join(group) for group in _flags_with_values(command)]
+
+
 def _flags_with_values(command: str) -> list[list[str]]:
     groups: list[list[str]] = []
     for word in _SHELL_WORD.findall(command):
@@ -69,6 +74,8 @@ def format_share(share: float) -> str:
     """A sliver is never rounded to nothing: 0% headroom and almost none are different news."""
     if share == 0:
         return "0%"
+    if 0.995 <= share < 1:
+        return ">99%"
     if abs(share) < 0.001:
         return "<0.1%" if share > 0 else "-0.1%"
     return f"{share:.1%}" if abs(share) < 0.0995 else f"{share:,.0%}"

@@ -130,8 +130,10 @@ def budget_titles(runs: Sequence[RunView]) -> list[tuple[str, ServerMemory]]:
 
 def picture_subtitle(answer: Answer) -> str:
     figures = speed_figures(answer, answer.metrics) if answer.verdict != "crashes" else []
-    speeds = [f"{figure.name} {figure.value} {figure.error}" for figure in figures]
-    return " \N{MIDDLE DOT} ".join([subject(answer), *map(typeset, speeds)])
+    facts = [typeset(f"{figure.name} {figure.value} {figure.error}") for figure in figures]
+    if added := [text for sign, text in (diff_lines(answer.fix) if answer.fix else ()) if sign == "+"]:
+        facts = [f"the fix: {' '.join(added)}"]
+    return " \N{MIDDLE DOT} ".join([subject(answer), *facts])
 
 
 def typeset(text: str) -> str:
@@ -188,7 +190,7 @@ def speed_figures(answer: Answer, metrics: Metrics) -> list[Figure]:
         ("tpot", "Time per output token", metrics.tpot_ms),
     )
     for name, title, latency in latencies:
-        if latency.mean is not None:
+        if latency.mean is not None and metrics.completed:
             detail = f"mean; p50 {format_ms(latency.p50)}, p99 {format_ms(latency.p99)}"
             figures.append(
                 Figure(name.upper(), title, format_ms(latency.mean), error_mark(answer, name), detail)
@@ -212,7 +214,7 @@ OVERLOADED = (
 
 
 def fix_cost(answer: Answer, fix: Fix) -> str:
-    rate = f"{format_rate(fix.metrics.output_tok_s)} tok/s, {error_mark(answer, 'throughput')}"
+    rate = f"{format_rate(fix.metrics.output_tok_s)} tok/s {error_mark(answer, 'throughput')}"
     change = fix.throughput_change
     if change is None:
         return f"serves {rate}"

@@ -21,10 +21,7 @@ def render_logged(plan: Answer, logged: Sequence[Series], observed: Observed, ki
     shown = {(series.role, series.name) for series in logged}
     predicted = tuple(series for series in plan.timeline if (series.role, series.name) in shown)
     failures = tuple(incident.failure for incident in observed.incidents or ())
-    crashed = any(failure.kind == "crash" for failure in failures)
-    runs = [
-        RunView("predicted", plan.verdict, plan.servers, predicted),
-        RunView("logged", "crashes" if crashed else "survived", (), tuple(logged), failures),
-    ]
+    real = RunView("logged", "survived", (), tuple(logged), failures)
+    panels = timeline_panels([real, RunView("predicted", plan.verdict, (), predicted)], until_s=real.end_s)
     subtitle = f"{wording.subject(plan)}; logged in {observed.source}"
-    return render_panels("Logged against predicted usage", subtitle, timeline_panels(runs), kind)
+    return render_panels("Logged against predicted usage", subtitle, panels, kind)

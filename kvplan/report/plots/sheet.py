@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from kvplan._units import GIB, ceil_div
+from kvplan._units import GIB
 from kvplan.planner.answer import Answer, ServerMemory
 from kvplan.report import wording
 from kvplan.report.budget import budget_parts, free_bytes, part_colours, spare_phrase
@@ -24,6 +24,7 @@ from kvplan.report.text import printable
 WIDTH, MARGIN = 10.8, 0.2
 TEXT_LEFT = MARGIN + 0.6  # where the axes begin
 CELL_WIDTH, CELL_HEIGHT = 5.2, 2.25
+PAGE_CELL_WIDTH = 4.6  # narrower, so that its text can still be read on a phone
 BAR_HEIGHT = 0.5
 LINE_HEIGHT = 0.24
 
@@ -31,22 +32,26 @@ LINE_HEIGHT = 0.24
 def render_picture(answers: Sequence[Answer], labels: Sequence[str], kind: str) -> bytes:
     """One answer, or two overlaid under their `labels`, as png or svg."""
     runs = runs_of(answers, labels)
-    panels = timeline_panels(runs) + (tradeoff_panels(answers[0]) if len(answers) == 1 else [])
+    rows = _rows(timeline_panels(runs)) + _rows(tradeoff_panels(answers[0]) if len(answers) == 1 else [])
     bars = wording.budget_titles(runs)
     header = 0.15 + (2 * LINE_HEIGHT + 0.08) * len(answers)
     budget = (0.85 + BAR_HEIGHT * len(bars)) * bool(bars)
     with styled():
-        figure = Figure((WIDTH, header + budget + CELL_HEIGHT * ceil_div(len(panels), 2) + 0.15))
+        figure = Figure((WIDTH, header + budget + CELL_HEIGHT * len(rows) + 0.15))
         _header(figure, answers, runs)
         if bars:
             _budget(add_axes(figure, TEXT_LEFT, header + 0.5, WIDTH - 2 * MARGIN - 0.8, budget - 0.85), bars)
-        for position, panel in enumerate(panels):
-            row, column = divmod(position, 2)
-            width = CELL_WIDTH * (2 if column == 0 and panel is panels[-1] else 1)
-            panel.draw(
-                _cell(figure, MARGIN + column * CELL_WIDTH, header + budget + row * CELL_HEIGHT, width)
-            )
+        for position, row in enumerate(rows):
+            top, width = header + budget + position * CELL_HEIGHT, 2 * CELL_WIDTH / len(row)
+            for column, panel in enumerate(row):
+                panel.draw(_cell(figure, MARGIN + column * width, top, width))
         return encode(figure, kind)
+
+
+def _rows(panels: list[Panel]) -> list[list[Panel]]:
+    """Two to a row, but a pool that ran dry has one to itself."""
+    rest = [panel for panel in panels if not panel.ran_dry]
+    return [[panel] for panel in panels if panel.ran_dry] + [rest[n : n + 2] for n in range(0, len(rest), 2)]
 
 
 def render_panels(title: str, subtitle: str, panels: Sequence[Panel], kind: str) -> bytes:
@@ -63,8 +68,8 @@ def render_panels(title: str, subtitle: str, panels: Sequence[Panel], kind: str)
 def inline_svg(panel: Panel) -> str:
     """One panel as an element of a page, which shares its ids and styles with other panels."""
     with styled():
-        figure = Figure((CELL_WIDTH, CELL_HEIGHT), frameon=False)
-        panel.draw(_cell(figure, 0, 0))
+        figure = Figure((PAGE_CELL_WIDTH, CELL_HEIGHT), frameon=False)
+        panel.draw(_cell(figure, 0, 0, PAGE_CELL_WIDTH))
         svg = encode(figure, "svg").decode()
     box = re.search(r'viewBox="[^"]*"', svg)
     assert box is not None
@@ -72,7 +77,7 @@ def inline_svg(panel: Panel) -> str:
     return f"<svg {box[0]}>" + re.sub(r'<g id="[^"]*"', "<g", body)
 
 
-def _cell(figure: Figure, left: float, top: float, width: float = CELL_WIDTH) -> Axes:
+def _cell(figure: Figure, left: float, top: float, width: float) -> Axes:
     return add_axes(figure, left + 0.6, top + 0.5, width - 0.8, CELL_HEIGHT - 0.85)
 
 
@@ -127,7 +132,7 @@ def _budget(axes: Axes, bars: Sequence[tuple[str, ServerMemory]]) -> None:
                 )
             keys[part.name] = Patch(color=part.colour)
             left += size
-        axes.plot([total, total], [row - 0.32, row + 0.32], color=INK, lw=1.6, clip_on=False)
+        axes.plot([total, total], [row - 0.28, row + 0.3], color=INK, lw=1.6, clip_on=False)
         remark = spare_phrase(memory)
         axes.text(0, row - 0.36, printable(title), size=8, color=MUTED)
         axes.text(widest, row - 0.36, remark, size=8, ha="right", color=MUTED if free >= 0 else RED)

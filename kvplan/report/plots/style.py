@@ -85,8 +85,11 @@ def legend_above(axes: Axes) -> None:
     handles, labels = axes.get_legend_handles_labels()
     entries = dict(zip(labels, handles, strict=True))
     if entries:
+        inches = axes.bbox.width / axes.figure.dpi + 1.5
         tight: dict[str, Any] = (
-            {"fontsize": 7, "columnspacing": 0.8} if sum(len(label) + 6 for label in entries) > 76 else {}
+            {"fontsize": 7, "columnspacing": 0.8}
+            if sum(len(label) + 6 for label in entries) > 13 * inches
+            else {}
         )
         where: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1.03), "borderaxespad": 0}
         axes.legend(list(entries.values()), list(entries), ncols=len(entries), **where, **tight)
@@ -97,7 +100,7 @@ def time_axis(axes: Axes, end_s: float) -> None:
     units = ((3 * 3600, 3600.0, "h"), (300, 60.0, "min"), (1, 1.0, "s"), (0, 0.001, "ms"))
     end_s = end_s if end_s > 0 else 1.0
     size, unit = next((size, unit) for least, size, unit in units if end_s >= least)
-    ticks = [tick for tick in MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(0, end_s / size) if tick >= 0]
+    ticks = [tick for tick in MaxNLocator(7, steps=[1, 2, 5, 10]).tick_values(0, end_s / size) if tick >= 0]
     axes.set_xticks([tick * size for tick in ticks], [f"{tick:g} {unit}" if tick else "0" for tick in ticks])
     axes.set_xlim(0, end_s * 1.015)
 

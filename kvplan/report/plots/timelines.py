@@ -20,12 +20,14 @@ from kvplan.spec.failure import Failure, Role
 _QUEUES = {"waiting": "waiting", "prealloc_queue": "to be allocated", "transfer_queue": "in transfer"}
 _FAILURE_WORDS = {"crash": "crash", "abort": "request lost", "stall": "stall", "timeout": "timeout"}
 _DASHED = (0, (4, 2.5))
-_SHORTEST_SHARE = 1 / 6  # of the time axis, for the shorter of two runs
+_NOTABLE_ROWS_SHARE = 0.1
+_SHORTEST_SHARE = 1 / 4  # of the time axis, for the shorter of two runs
 
 
 class Panel(NamedTuple):
     title: str
     draw: Callable[[Axes], None]
+    ran_dry: bool = False  # it shows the pool behind a failure
 
 
 class _View(NamedTuple):
@@ -45,21 +47,36 @@ def run_colours(runs: Sequence[RunView]) -> tuple[str, ...]:
     return (BLUE,) if len(runs) == 1 else (ORANGE, BLUE)
 
 
-def timeline_panels(runs: Sequence[RunView]) -> list[Panel]:
+def timeline_panels(runs: Sequence[RunView], until_s: float = 0) -> list[Panel]:
+    """A pool that ran dry comes first. A queue that stays empty, or rows barely used, get no panel."""
     panels = []
     for role in ("unified", "prefill", "decode"):
-        view = _View(runs, role, _shown_seconds(runs))
-        drawers: dict[str, Callable[[Axes, str], None]] = {
-            title: partial(_pool, view, name) for name, title in POOL_NAMES.items() if view.having(name)
-        }
-        if view.having("running"):
-            drawers["running requests"] = partial(_running, view)
-        if any(view.having(name) for name in _QUEUES):
-            drawers["queued requests"] = partial(_queues, view)
-        for name, draw in drawers.items():
-            title = name[0].upper() + name[1:] if role == "unified" else f"{role.title()}: {name}"
-            panels.append(Panel(title, partial(_finish, view, draw, title)))
-    return panels
+        view = _View(runs, role, until_s or _shown_seconds(runs))
+        for name, title in POOL_NAMES.items():
+            found = [series for _, series, _ in view.having(name)]
+            if found and (name != "request_rows" or _fullness(found) >= _NOTABLE_ROWS_SHARE):
+                panels.append(_panel(view, title, partial(_pool, view, name), _ran_dry(view, name)))
+        for title, names, draw in (
+            ("running requests", ["running"], _running),
+            ("queued requests", _QUEUES, _queues),
+        ):
+            if any(max(series.values) for name in names for _, series, _ in view.having(name)):
+                panels.append(_panel(view, title, partial(draw, view)))
+    return sorted(panels, key=lambda panel: not panel.ran_dry)
+
+
+def _fullness(all_series: Sequence[Series]) -> float:
+    return max(max(one.values) for one in all_series) / max(one.capacity or 1 for one in all_series)
+
+
+def _panel(view: _View, name: str, draw: Callable[[Axes, str], None], ran_dry: bool = False) -> Panel:
+    title = name[0].upper() + name[1:] if view.role == "unified" else f"{view.role.title()}: {name}"
+    return Panel(title, partial(_finish, view, draw, title), ran_dry)
+
+
+def _ran_dry(view: _View, pool: str) -> bool:
+    failures = (failure for run in view.runs for failure in run.failures if failure.role in (None, view.role))
+    return any(failure.pool == pool and failure.kind in _FAILURE_WORDS for failure in failures)
 
 
 def _shown_seconds(runs: Sequence[RunView]) -> float:
@@ -83,7 +100,7 @@ def _pool(view: _View, name: str, axes: Axes, title: str) -> None:
     floor = _floor([series for _, series, _ in shown]) / scale if name == "gpu_bytes" else 0
     for run, series, colour in shown:
         label = "in use" if alone else printable(run.label)
-        draw_series(axes, series, colour, label, scale, fill=0.2 if alone else 0)
+        draw_series(axes, series, colour, label, scale, fill=_fill(view, colour))
         cached = run.series(view.role, "cached_pages")
         if alone and cached and max(cached.values) and name == _cache_pool(view):
             _cache_band(axes, series, cached)
@@ -97,8 +114,13 @@ def _pool(view: _View, name: str, axes: Axes, title: str) -> None:
     axes.set_ylim(floor, top + 0.09 * (top - floor))
     count_axis(axes, whole=scale == 1)
     axes.set_ylabel("GiB" if unit == "bytes" else printable(unit))
-    failed = _mark_failures(axes, view, name, scale)
-    caption(axes, title, _peaks([series for _, series, _ in shown]), RED if failed else MUTED)
+    _mark_failures(axes, view, name, scale)
+    caption(axes, title, _peaks([series for _, series, _ in shown]), RED if _ran_dry(view, name) else MUTED)
+
+
+def _fill(view: _View, colour: str) -> float:
+    """Two fills, one over the other, would be mud."""
+    return 0.2 if colour == run_colours(view.runs)[0] else 0
 
 
 def _cache_pool(view: _View) -> str:
@@ -125,16 +147,21 @@ def _peaks(all_series: Sequence[Series]) -> str:
 def draw_series(
     axes: Axes, series: Series, colour: str, label: str, scale: float = 1, fill: float = 0
 ) -> None:
-    values = [value / scale for value in series.values]
-    # Counts of requests jump; pages grow steadily between the samples of a leap.
-    stepped = series.unit in ("requests", "rows", "slots", "bytes")
-    width = 1.3 if len(values) < 400 else 0.8
-    style = "steps-post" if stepped else "default"
-    axes.plot(series.time_s, values, color=colour, label=label, lw=width, drawstyle=style)
+    # Counts jump; pages grow steadily between the samples of a decode leap.
+    stepped = series.unit != "pages" or series.role == "prefill"
+    times: list[float] = []
+    values: list[float] = []
+    for time_s, value in zip(series.time_s, series.values, strict=True):
+        if values and (stepped or not values[-1]):
+            times.append(time_s)
+            values.append(values[-1])
+        times.append(time_s)
+        values.append(value / scale)
+    width = 1.3 if len(series.values) < 400 else 0.8
+    # Of two runs, the first is the one that failed, and must not be hidden where they agree.
+    axes.plot(times, values, color=colour, label=label, lw=width, zorder=2.5 if colour == ORANGE else 2)
     if fill:
-        axes.fill_between(
-            series.time_s, values, color=colour, alpha=fill, lw=0, step="post" if stepped else None
-        )
+        axes.fill_between(times, values, color=colour, alpha=fill, lw=0)
 
 
 def _cache_band(axes: Axes, used: Series, cached: Series) -> None:
@@ -155,15 +182,15 @@ def _value_at(series: Series, time_s: float) -> int:
 def _running(view: _View, axes: Axes, title: str) -> None:
     shown = view.having("running")
     for run, series, colour in shown:
-        draw_series(
-            axes, series, colour, printable(run.label) or "running", fill=0.2 if len(view.runs) == 1 else 0
-        )
+        draw_series(axes, series, colour, printable(run.label) or "running", fill=_fill(view, colour))
     _request_axis(axes, title, [series for _, series, _ in shown])
     _mark_failures(axes, view, "running")
 
 
 def _queues(view: _View, axes: Axes, title: str) -> None:
     drawn = []
+    for run, _, colour in view.having("waiting") if len(view.runs) > 1 else ():
+        axes.plot([], [], color=colour, label=printable(run.label))
     for (name, label), own_colour, dashes in zip(
         _QUEUES.items(), (VIOLET, TEAL, ORANGE), ("-", "--", ":"), strict=True
     ):
@@ -173,7 +200,7 @@ def _queues(view: _View, axes: Axes, title: str) -> None:
             for _, series, _ in shown:
                 draw_series(axes, series, own_colour, label, fill=0.12)
         elif shown:
-            axes.plot([], [], color=MUTED, ls=dashes, label=label)
+            axes.plot([], [], color=MUTED, ls=dashes, label=label if name != "waiting" else None)
             for _, series, colour in shown:
                 axes.plot(series.time_s, series.values, color=colour, ls=dashes, drawstyle="steps-post")
     _request_axis(axes, title, drawn)
@@ -188,41 +215,51 @@ def _request_axis(axes: Axes, title: str, all_series: Sequence[Series]) -> None:
     caption(axes, title, f"peak {peak:,}")
 
 
-def _mark_failures(axes: Axes, view: _View, name: str, scale: float = 1) -> bool:
-    """A line on every panel, and words on that of the pool which ran dry. True if this is that panel."""
-    failed = False
-    for run in view.runs:
-        failures = [failure for failure in run.failures if failure.role in (None, view.role)]
-        pools = {failure.pool for failure in failures if failure.kind == "retraction"}
-        if name == "running" or name in pools:
-            _mark_retractions(axes, run.series(view.role, "retractions"))
-        for failure in run.failures:
-            if failure.kind in _FAILURE_WORDS:
-                axes.axvline(failure.time_s, color=RED, lw=0.9, alpha=0.55, zorder=4)
-        own = [
-            one for one in failures if one.kind in _FAILURE_WORDS and _panel_of(one, run, view.role) == name
-        ]
+def _mark_failures(axes: Axes, view: _View, name: str, scale: float = 1) -> None:
+    """A line on every panel, and words on that of the pool which ran dry."""
+    named = 0
+    colours = run_colours(view.runs) if len(view.runs) > 1 else (AMBER,)
+    for row, (run, colour) in enumerate(zip(view.runs, colours, strict=True)):
+        own = [failure for failure in run.failures if failure.role in (None, view.role)]
+        if name == "running" or any((one.kind, one.pool) == ("retraction", name) for one in own):
+            _mark_retractions(axes, run.series(view.role, "retractions"), colour, row)
         series = run.series(view.role, name)
-        for position, failure in enumerate(own if series else ()):
-            assert series is not None
-            _name_failure(axes, failure, _value_at(series, failure.time_s) / scale, view.end_s, position)
-            failed = True
-    return failed
+        for failure in run.failures:
+            if failure.kind not in _FAILURE_WORDS:
+                continue
+            axes.axvline(failure.time_s, color=RED, lw=0.9, alpha=0.55, zorder=4)
+            if series and failure in own and _panel_of(failure, run, view.role) == name:
+                _name_failure(axes, failure, _height_at(series, failure.time_s) / scale, view.end_s, named)
+                named += 1
+
+
+def _height_at(series: Series, time_s: float) -> int:
+    """Thinning may have moved the moment to the sample before or after."""
+    after = bisect_right(series.time_s, time_s)
+    return max(series.values[max(0, after - 2) : after + 1])
 
 
 def _panel_of(failure: Failure, run: RunView, role: Role) -> str:
     return failure.pool if failure.pool and run.series(role, failure.pool) else "waiting"
 
 
-def _mark_retractions(axes: Axes, total: Series | None) -> None:
+def _mark_retractions(axes: Axes, total: Series | None, colour: str, row: int) -> None:
     if total is None or not total.values[-1]:
         return
     rises = pairwise((0, *total.values))
     times = [time for time, (before, after) in zip(total.time_s, rises, strict=True) if after > before]
     where = axes.get_xaxis_transform()
-    label = f"retractions ({total.values[-1]:,})"
+    label = f"{total.values[-1]:,} retracted"
     axes.plot(
-        times, [0.05] * len(times), "|", color=AMBER, ms=7, mew=1.1, transform=where, label=label, zorder=5
+        times,
+        [0.05 + 0.09 * row] * len(times),
+        "|",
+        color=colour,
+        ms=7,
+        mew=1.1,
+        transform=where,
+        label=label,
+        zorder=5,
     )
 
 

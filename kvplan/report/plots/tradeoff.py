@@ -47,7 +47,9 @@ def _tradeoff(answer: Answer, quantity: str, axes: Axes) -> None:
     else:
         axes.set_xlim(0, points[-1][0] * 1.08)
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: format_ms(value) if value else "0"))
+    axes.xaxis.set_major_formatter(
+        FuncFormatter(lambda value, _: format_ms(value).replace(".0 ", " ") if value else "0")
+    )
     axes.set_ylim(0, 1.15 * max(1, *(other.output_tok_s for _, other in points)))
     count_axis(axes, whole=False)
     axes.set_ylabel(wording.typeset(f"tok/s {wording.error_mark(answer, 'throughput')}"))

@@ -1,0 +1,101 @@
+import json
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from kvplan import InputError
+from kvplan.planner.answer import Attack
+from kvplan.planner.rebuild import deployment_of
+from kvplan.planner.saved import load_answer, to_json
+from kvplan.workload.traffic import Request
+
+SAVED = Path(__file__).parents[1] / "data" / "saved"
+PLAN, RUN = SAVED / "plan-v1.json", SAVED / "run-v1.json"
+
+
+def write(folder, content):
+    path = folder / "saved.json"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def holds(whole, part):
+    """Keys may be added to a format, but none may go or change."""
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+@pytest.mark.parametrize("path", [PLAN, RUN], ids=["plan", "run"])
+def test_a_frozen_sample_loads_and_loses_nothing(path):
+    assert holds(json.loads(to_json(load_answer(path))), json.loads(path.read_text()))
+
+
+def test_a_frozen_plan_still_starts_the_same_pool():
+    plan = load_answer(PLAN)
+    assert (plan.format_version, plan.kind, plan.verdict) == (1, "recommend", "safe")
+    assert (
+        deployment_of(plan).tiers[0].server.capacity.max_total_num_tokens
+        == plan.servers[0].memory.max_total_num_tokens
+    )
+
+
+def test_an_attack_survives_saving(tmp_path):
+    run = load_answer(RUN)
+    requests = (Request(0, 10, 2, 5, prefix=((1, 8),), session=3), Request(7, 1, 1, 1, logprob_start_len=0))
+    answer = replace(run, attack=Attack(run.failures[0], "two requests", requests))
+    assert load_answer(write(tmp_path, to_json(answer))) == answer
+
+
+def test_json_is_strict():
+    assert json.loads(to_json({"rate": float("inf"), "pairs": [(1, 2)], "none": {}})) == {
+        "rate": None,
+        "pairs": [[1, 2]],
+        "none": {},
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_plan_redirected_on_windows_is_the_same_plan(tmp_path, encoding):
+    text = PLAN.read_text().replace("\n", "\r\n")
+    assert load_answer(write(tmp_path, text.encode(encoding))) == load_answer(PLAN)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"format_version": 2, "servers": "reshaped"}, "format_version 2.*Upgrade kvplan"),
+        ({"format_version": "one"}, "format_version cannot be"),
+        ({"verdict": "fine"}, r"\$\.verdict"),
+        ({"candidates": float("nan")}, "not a finite number"),
+        ({"candidates": 10**400}, "too large"),
+        ({"servers": []}, "no server"),
+    ],
+)
+def test_a_changed_file_is_refused_with_the_cause(tmp_path, change, cause):
+    with pytest.raises(InputError, match=cause):
+        load_answer(write(tmp_path, json.dumps(json.loads(PLAN.read_text()) | change)))
+
+
+@pytest.mark.parametrize("text", ["", "[]", "{}", '{"format_version": 1, "profile": {}}', "[" * 100_000])
+def test_other_json_is_not_taken_for_a_plan(tmp_path, text):
+    with pytest.raises(InputError, match="not a saved plan or run"):
+        load_answer(write(tmp_path, text))
+
+
+def test_a_series_that_lost_a_value_is_refused(tmp_path):
+    run = json.loads(RUN.read_text())
+    run["timeline"][0]["values"].pop()
+    with pytest.raises(InputError, match="times and"):
+        load_answer(write(tmp_path, json.dumps(run)))
+
+
+def test_a_file_cut_short_is_refused(tmp_path):
+    text, rng = PLAN.read_text().rstrip(), random.Random(0)
+    for _ in range(20):
+        with pytest.raises(InputError, match="JSON is broken"):
+            load_answer(write(tmp_path, text[: rng.randrange(len(text))]))

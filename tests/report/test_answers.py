@@ -1,0 +1,182 @@
+import csv
+import io
+import re
+import shlex
+from dataclasses import replace
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from kvplan.planner.answer import Attack, ServerMemory
+from kvplan.planner.saved import load_answer
+from kvplan.report.page import render_page
+from kvplan.report.plots.sheet import render_picture
+from kvplan.report.terminal import render_answer
+from kvplan.report.timeline_csv import render_csv
+from kvplan.sim.run import Metrics
+from kvplan.spec.failure import Failure
+
+SAVED = Path(__file__).parents[1] / "data" / "saved"
+PLAN, RUN = load_answer(SAVED / "plan-v1.json"), load_answer(SAVED / "run-v1.json")
+# Markup for HTML, Rich, mathtext, Jinja and a terminal.
+MARKUP = '<script>"[red]$\\x$&{{7*7}}\x1b[2J'
+AS_TEXT = MARKUP.replace("\x1b", "\\x1b")
+
+
+@pytest.fixture(autouse=True)
+def plain_terminal(monkeypatch):
+    for name in ("COLUMNS", "FORCE_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def texts_of(svg):
+    return ["".join(text.itertext()) for text in ElementTree.fromstring(svg).findall(".//{*}text")]
+
+
+def with_markup(answer):
+    setup, server = answer.setup, answer.servers[0]
+    memory = replace(server.memory, gpu_bytes={MARKUP: 2**35})
+    failure = replace(answer.failures[0], message=MARKUP, cause=MARKUP)
+    return replace(
+        answer,
+        setup=replace(
+            setup, gpu=replace(setup.gpu, name=MARKUP), workload=replace(setup.workload, trace=MARKUP)
+        ),
+        servers=(
+            replace(server, command=shlex.join(["serve", MARKUP]), reasons={MARKUP: MARKUP}, memory=memory),
+        ),
+        failures=(failure,),
+        attack=Attack(failure, MARKUP, (), MARKUP, MARKUP),
+        assumed={"input": MARKUP},
+        notes=(MARKUP,),
+        warnings=(MARKUP,),
+    )
+
+
+@pytest.mark.parametrize("columns", [40, 60, 80, 200])
+def test_the_printed_command_is_the_plans_at_any_width(monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    blocks = render_answer(PLAN).replace("\\\n", "").splitlines()
+    command = next(line for line in blocks if "launch_server" in line)
+    assert shlex.split(command) == shlex.split(PLAN.servers[0].command)
+
+
+@pytest.mark.parametrize("answer", [PLAN, RUN], ids=["plan", "run"])
+def test_the_screen_leads_with_the_verdict_in_80_columns(answer):
+    lines = render_answer(answer).splitlines()
+    assert lines[0].startswith(answer.verdict.upper())
+    assert max(map(len, lines)) <= 80
+
+
+def test_a_recommendation_gives_its_reasons_runners_up_and_what_is_estimated():
+    screen = render_answer(PLAN)
+    assert all(re.search(f"^{flag} +\\w", screen, re.MULTILINE) for flag in PLAN.servers[0].reasons)
+    assert "runners-up" in screen
+    assert re.search("^GPU memory .* estimated$", screen, re.MULTILINE)
+    assert re.search("^KV pages .* exact$", screen, re.MULTILINE)
+
+
+def test_a_crash_gives_the_pool_the_engines_words_and_the_fix_as_a_diff():
+    screen, change = render_answer(RUN), RUN.fix.changes[0]
+    assert re.search(r"^Crash at \S+ s: KV pages$", screen, re.MULTILINE)
+    assert "> Try to allocate 148 tokens." in screen
+    assert f"  + {change.flag} {change.after}\n" in screen
+    assert "costs 4.0% of throughput" in render_answer(
+        replace(RUN, fix=replace(RUN.fix, throughput_change=-0.04))
+    )
+
+
+def test_an_early_retraction_does_not_hide_the_crash():
+    retraction = Failure("retraction", "kv_pages", 0.1, 3, "KV cache pool is full.")
+    assert "Try to allocate 148" in render_answer(replace(RUN, failures=(retraction, *RUN.failures)))
+
+
+@pytest.mark.parametrize("kind", ["recommend", "simulate"])
+def test_every_speed_carries_its_error(kind):
+    screen = render_answer(
+        replace(PLAN, kind=kind, latency_error={"throughput": 0.11, "ttft": 0.22, "tpot": 0.33})
+    )
+    for name, error in (("tok/s", 11), ("TTFT", 22), ("TPOT", 33)):
+        lines = [line for line in screen.splitlines() if name in line and not line.startswith(("-", " "))]
+        assert len(lines) >= 2  # the plan's own, and the runners-up
+        assert all(f"+-{error}%" in line for line in lines)
+
+
+def test_overload_is_called_overload():
+    assert "Overloaded" in render_answer(replace(PLAN, metrics=replace(PLAN.metrics, overloaded=True)))
+
+
+def test_a_server_that_does_not_start_is_reported_in_every_form():
+    failure = Failure("startup", "gpu_bytes", 0, 1, "Not enough memory.", "It needs at least 16 H100.")
+    servers = (replace(RUN.servers[0], memory=ServerMemory()),)
+    empty = {"bounds": (), "timeline": (), "metrics": Metrics(), "fix": None}
+    answer = replace(RUN, verdict="wont-start", servers=servers, failures=(failure,), **empty)
+    assert "at least 16 H100" in render_answer(answer)
+    assert "at least 16 H100" in Page(render_page([answer])).text
+    assert "WON'T START" in texts_of(render_picture([answer], (), "svg"))
+    assert len(render_csv([answer]).splitlines()) == 1
+
+
+def test_the_page_is_complete_and_self_contained():
+    page = Page(render_page([PLAN]))
+    for part in (
+        "SAFE",
+        PLAN.servers[0].command,
+        "Memory budget",
+        "Timelines",
+        "Alternatives",
+        "Assumptions",
+    ):
+        assert part in page.text
+    assert "svg" in page.tags
+    assert not {"script", "link", "img", "iframe"} & set(page.tags)
+    assert all(value.startswith("#") for name, value in page.attributes if name.endswith(("href", "src")))
+
+
+def test_the_picture_marks_the_crash_and_overlays_the_fix():
+    texts = texts_of(render_picture([RUN], (), "svg"))
+    assert {"CRASHES", "KV pages", "GPU memory", "capacity", "weights", "as given", "with the fix"} <= set(
+        texts
+    )
+    assert sum(text.startswith("crash at") for text in texts) == 1
+
+
+def test_users_text_stays_text_on_the_screen():
+    screen = render_answer(with_markup(RUN))
+    assert "\x1b" not in screen
+    assert f"Warning: {AS_TEXT}" in screen
+
+
+def test_users_text_stays_text_on_the_page():
+    html = render_page([with_markup(RUN), RUN], [MARKUP, "b"])
+    assert "<script" not in html
+    assert "\x1b" not in html
+    assert f"Warning: {AS_TEXT}" in Page(html).text
+
+
+def test_users_text_stays_text_in_a_picture():
+    assert any(AS_TEXT in text for text in texts_of(render_picture([with_markup(RUN)], (), "svg")))
+
+
+def test_csv_holds_every_sample_and_no_formula():
+    rows = list(csv.DictReader(io.StringIO(render_csv([RUN, PLAN], ["=1+1", "after"]))))
+    pages = next(series for series in RUN.timeline if series.name == "kv_pages")
+    assert {row["run"] for row in rows} == {"'=1+1", "after"}
+    own = [row for row in rows if (row["run"], row["series"]) == ("'=1+1", "kv_pages")]
+    assert tuple(int(row["value"]) for row in own) == pages.values
