@@ -25,7 +25,8 @@ _SPACE: Final = re.compile(r"\s*")
 
 def read_observed(path: AnyPath) -> Observed:
     """A server's log, its saved server info or metrics, or a benchmark result."""
-    name, rest = file_name(path), read_lines(path, _MAX_BYTES, _MAX_JSON_CHARS)
+    name, lines = file_name(path), read_lines(path, _MAX_BYTES, _MAX_JSON_CHARS)
+    rest = (line.replace("\xa0", " ") for line in lines)  # as pasted from a web page
     head = list(islice(rest, _HEAD_LINES))
     if (start := _json_start(head)) is not None:
         observed = _read_records(name, _json_records(name, chain(head[start:], rest), start))

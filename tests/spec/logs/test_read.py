@@ -67,6 +67,7 @@ def test_appended_results_are_all_read_unless_the_server_changed(tmp_path):
 @pytest.mark.parametrize(
     "save",
     [
+        lambda text: text.replace(" ", "\xa0").encode(),
         lambda text: gzip.compress(text.encode()),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: f"$ cat out\n{text}$ ".encode(),

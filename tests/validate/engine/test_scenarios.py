@@ -56,7 +56,7 @@ def test_flags_and_requests_become_a_scenario():
     ("flags", "release", "message"),
     [
         (Flags(), "1.0.1", "max_total_tokens is needed"),
-        (Flags(max_total_tokens=512), "0.5.10", "cannot drive overlap"),
+        (Flags(max_total_tokens=512), "0.4.4.post1", "cannot drive overlap"),
         (Flags(max_total_tokens=512, context_length=120), "1.0.1", "request 0: input_len"),
     ],
 )

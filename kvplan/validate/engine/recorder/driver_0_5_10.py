@@ -4,12 +4,18 @@ import inspect
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
 from . import driver, transfers
 from .job import Json
 from .run import Run
 from .sandbox import LOOPBACK, first_found, nothing, patch, stub_modules, wrap
+
+_RANKS: Final = {
+    **dict.fromkeys(("gpu_id", "tp_rank", "moe_ep_rank", "pp_rank", "attn_cp_rank", "moe_dp_rank"), 0),
+    "dp_rank": None,
+}
+_HOST_POOLS: Final = ("mem_cache.pool_host.common", "mem_cache.pool_host.mla", "mem_cache.memory_pool_host")
 
 
 class Driver(driver.Driver):
@@ -21,50 +27,44 @@ class Driver(driver.Driver):
         import sglang.srt.models.registry  # noqa: F401
 
     def start(self, args: Json) -> Any:
-        import torch
         from sglang.srt.managers import scheduler
-        from sglang.srt.model_executor import model_runner
         from sglang.srt.server_args import PortArgs, ServerArgs
 
-        self.meet_in_a_file()
         patch(scheduler, "create_scheduler_watchdog", nothing)  # it would signal our parent process
+        self.meet_in_a_file()
+        self.install_stand_ins()
+        optional: Json = {"disable_piecewise_cuda_graph": True}
+        if "decode" in self.features and "hisparse" not in self.features:
+            optional["disaggregation_decode_retraction_backup"] = "cpu_tensor"  # as for MLA and DSA models
+        args = _taken_by(ServerArgs, optional) | args
+        server_args = ServerArgs(grammar_backend="none", disable_cuda_graph=True, nccl_port=1, **args)
+        self.publish(scheduler, server_args)
+        ranks = _taken_by(scheduler.Scheduler, _RANKS)
+        return scheduler.Scheduler(server_args, PortArgs.init_new(server_args), **ranks)
+
+    def install_stand_ins(self) -> None:
+        import torch
+        from sglang.srt.model_executor import model_runner
+
         self.skip_the_model(model_runner)
         if "prefill" in self.features:
             transfers.use_fake_senders()
             self.skip_mooncake(model_runner)
             patch(torch.cuda, "Event", torch.cpu.Event)  # orders a cached prefix's early send
         if "decode" in self.features:
-            patch(
-                first_found("disaggregation.decode", "disaggregation.utils", having="FAKE_BOOTSTRAP_HOST"),
-                "FAKE_BOOTSTRAP_HOST",
-                LOOPBACK,
-            )
+            name = "FAKE_BOOTSTRAP_HOST"
+            patch(first_found("disaggregation.decode", "disaggregation.utils", having=name), name, LOOPBACK)
             patch(torch.cuda, "synchronize", nothing)  # around a retracted request's copy
         if "hisparse" in self.features:
-            places = ("mem_cache.pool_host.common", "mem_cache.pool_host.mla", "mem_cache.memory_pool_host")
-            allocators = first_found(*places, having="ALLOC_MEMORY_FUNCS").ALLOC_MEMORY_FUNCS
             driver.skip_host_copies(
-                allocators, first_found(*places, having="MLATokenToKVPoolHost").MLATokenToKVPoolHost
+                first_found(*_HOST_POOLS, having="ALLOC_MEMORY_FUNCS").ALLOC_MEMORY_FUNCS,
+                first_found(*_HOST_POOLS, having="MLATokenToKVPoolHost").MLATokenToKVPoolHost,
             )
         if "session_logprob_leak" in self.job.get("faults", ()):
             _put_back_the_logprob_leak()
-        optional = {"disable_piecewise_cuda_graph": True}
-        if "decode" in self.features and "hisparse" not in self.features:
-            optional["disaggregation_decode_retraction_backup"] = "cpu_tensor"  # as for MLA and DSA models
-        known = inspect.signature(ServerArgs).parameters
-        args = {name: value for name, value in optional.items() if name in known} | args
-        server_args = ServerArgs(grammar_backend="none", disable_cuda_graph=True, nccl_port=1, **args)
-        self.publish(scheduler, server_args)
-        ranks = {
-            name: 0
-            for name in inspect.signature(scheduler.Scheduler).parameters
-            if name.endswith(("_rank", "_id"))
-        }
-        if ranks:
-            ranks["dp_rank"] = None
-        return scheduler.Scheduler(server_args, PortArgs.init_new(server_args), **ranks)
 
     def meet_in_a_file(self) -> None:
+        """Patches torch, because not all of these releases have a setting for the rendezvous."""
         from sglang.srt.distributed import parallel_state
 
         method = {"init_method": self.rendezvous()}
@@ -88,9 +88,9 @@ class Driver(driver.Driver):
         from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 
         fields = self.request_fields(index, request)
-        known = inspect.signature(TokenizedGenerateReqInput).parameters
-        absent = {name: None for name in ("mm_inputs", "input_embeds", "token_type_ids") if name in known}
-        return TokenizedGenerateReqInput(input_ids=self.token_list(prompt), **absent, **fields)
+        absent = dict.fromkeys(("mm_inputs", "input_embeds", "token_type_ids"))
+        fields |= _taken_by(TokenizedGenerateReqInput, absent)
+        return TokenizedGenerateReqInput(input_ids=self.token_list(prompt), **fields)
 
     def token_list(self, tokens: list[int]) -> Sequence[int]:
         return tokens
@@ -117,10 +117,10 @@ class Driver(driver.Driver):
         patch(self.scheduler, "recv_requests", run.next_step)
 
     def loop(self) -> None:
-        if hasattr(self.scheduler, "run_event_loop"):
-            return super().loop()
+        kind = "overlap" if "overlap" in self.features else "normal"
         role = "".join(f"_disagg_{role}" for role in self.features & {"prefill", "decode"})
-        getattr(self.scheduler, f"event_loop_{'overlap' if 'overlap' in self.features else 'normal'}{role}")()
+        chooses_itself = hasattr(self.scheduler, "run_event_loop")
+        getattr(self.scheduler, "run_event_loop" if chooses_itself else f"event_loop_{kind}{role}")()
 
     def ratio_constants(self) -> Json:
         return driver.ratio_constants(self.scheduler)
@@ -133,6 +133,12 @@ class Driver(driver.Driver):
             "retract_decode_steps": envs.SGLANG_RETRACT_DECODE_STEPS.get(),
             "clip_max_new_tokens": schedule_policy.CLIP_MAX_NEW_TOKENS,
         }
+
+
+def _taken_by(constructor: Any, arguments: Json) -> Json:
+    """Those of the arguments that this release's constructor has."""
+    known = inspect.signature(constructor).parameters
+    return {name: value for name, value in arguments.items() if name in known}
 
 
 def _forward(run: Run, batch: Any, **kwargs: Any) -> Any:
