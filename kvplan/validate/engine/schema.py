@@ -31,7 +31,10 @@ DRIVERS: Final = {
     "0.5.9": DriverInfo("driver_0_5_10", "0.5.10.txt", _PD),
     "0.5.10": DriverInfo("driver_0_5_10", "0.5.10.txt", _HISPARSE | {"session_logprob_leak"}),
     "0.5.11": DriverInfo("driver_0_5_10", "0.5.10.txt", _HISPARSE),
-    "0.5.13": DriverInfo("driver_0_5_13", "0.5.13.txt", _HISPARSE),
+    # These two set HiSparse up only on CUDA.
+    "0.5.12": DriverInfo("driver_0_5_10", "0.5.10.txt", _HISPARSE - {"hisparse"}),
+    "0.5.13": DriverInfo("driver_0_5_13", "0.5.13.txt", _HISPARSE - {"hisparse"}),
+    "0.5.14": DriverInfo("driver_0_5_13", "0.5.13.txt", _HISPARSE),
     "1.0.1": DriverInfo("driver_1_0_1", "1.0.1.txt", _ALL),
 }
 ENV_NAMES: Final = (

@@ -162,7 +162,7 @@ def load_no_model(runner: Any) -> None:
 
     runner.model = torch.nn.Module()
     runner.dtype = runner.model_config.dtype
-    runner.sliding_window_size = None
+    runner.sliding_window_size, runner.prefill_aware_swa = None, False
 
 
 def skip_host_copies(allocators: Json, host_pool: Any) -> None:
