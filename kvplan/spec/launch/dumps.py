@@ -145,6 +145,8 @@ def _is_idle(name: str, dump: Values) -> bool:
         return dump[name] in _CHOSEN[name]
     if name == "disable_cuda_graph_padding":
         return bool(dump.get("speculative_algorithm"))
+    if name == "disable_piecewise_cuda_graph":  # as a flag, it may take the decode graphs too
+        return dump.get("disaggregation_mode") == "prefill"
     if name == "decode_attention_backend":
         return bool(dump.get("enable_hierarchical_cache"))
     if re.fullmatch(r"[nd]sa_(prefill|decode)_backend", name):  # pinned, they would bar a change of dtype

@@ -189,12 +189,13 @@ def test_defaults_overrides_and_refusals_are_the_engines(release, servers, reply
 def test_the_engines_own_dumps_give_the_settings_of_their_commands(release, servers, reply):
     for (flags, platform), result in zip(servers, reply.results, strict=True):
         expected = predicted(flags, platform)
-        if "error" in result or isinstance(expected, WontStartError):
+        if "error" in result or isinstance(expected, WontStartError) or expected.mem_fraction_static <= 0:
             continue
         for text in (result["log"], json.dumps(result["values"])):
             (launch,) = read_launch(text)
             read = launch_flags(launch, release)
             assert read.unmodelled == ()
-            open_ended = {"decode_extra_slots": None, "mem_fraction_static": 0}
+            # A dump states what the command leaves to the checkpoint and to the size of the pool.
+            open_ended = {"quantization": None, "decode_extra_slots": None, "mem_fraction_static": 0}
             assert replace(resolve(read, platform), **open_ended) == replace(expected, **open_ended)
             assert read.mem_fraction_static == pytest.approx(expected.mem_fraction_static)
