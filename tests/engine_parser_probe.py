@@ -18,7 +18,10 @@ import types
 from unittest.mock import MagicMock
 
 GPU_PACKAGES = ("IPython", "torchvision", "compressed_tensors", "gguf", "vllm", "sgl_kernel", "decord")
-GPU_MODULES = ("flashinfer", "sglang.srt.multimodal.exact_gpu_image_preprocess",)
+GPU_MODULES = (
+    "flashinfer",
+    "sglang.srt.multimodal.exact_gpu_image_preprocess",
+)
 
 
 class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -55,7 +58,9 @@ def load():
     for name in ("default_cache_dir", "default_dump_dir", "default_override_dir"):
         vars(cache).setdefault(name, None)  # old releases import them
     import_utils.is_torchvision_available()  # transformers must keep the true answer
-    missing = [name for name in GPU_PACKAGES if name not in sys.modules and not importlib.util.find_spec(name)]
+    missing = [
+        name for name in GPU_PACKAGES if name not in sys.modules and not importlib.util.find_spec(name)
+    ]
     sys.meta_path.insert(0, Absent([*missing, *GPU_MODULES]))
     import sglang.srt.configs.model_config  # noqa: F401
     from sglang.srt.server_args import ServerArgs
