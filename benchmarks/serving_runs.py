@@ -11,13 +11,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from kvplan.spec.launch.argv import parse_argv
-
 from kvplan._errors import InputError
 from kvplan._units import MIB
 from kvplan.sim.run import Metrics
 from kvplan.spec.failure import WontStartError
 from kvplan.spec.gpu import find_gpu
+from kvplan.spec.launch.argv import parse_argv
 from kvplan.spec.models import find_model
 from kvplan.spec.releases import find_release
 from kvplan.spec.server import Deployment, Platform, Tier
@@ -47,7 +46,7 @@ class ServingRun:
         """Runs with the same name are one deployment: they are left out of a fit together."""
         row = self.row
         layout = [f"{size.upper()}{row[size]}" for size in ("tp", "dp", "ep") if row[size] not in ("", "1")]
-        extras = ["DeepEP"] * ("deepep" in row["other_flags"]) + ["MTP"] * (row["speculative"] != "no")
+        extras = ["DeepEP"] * ("deepep" in row["other_flags"]) + ["MTP"] * ("mtp" in row["speculative"])
         return " ".join([row["model"], row["precision"], row["gpu"], *layout, *extras])
 
     @cached_property

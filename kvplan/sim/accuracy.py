@@ -4,7 +4,7 @@ from kvplan.spec.server import Server
 from kvplan.workload.traffic import Limits
 
 # Mean relative error on deployments left out of the fit, as `benchmarks/fit_step_times.py` prints it.
-MEASURED_ERROR: dict[str, float] = {}
+MEASURED_ERROR: dict[str, float] = {"ttft": 0.383, "tpot": 0.154, "throughput": 0.205}
 
 BENCHMARKED_GPUS = ("A100-80G", "B200", "B300", "H200")
 LONGEST_BENCHMARKED_TOKENS = 32_768

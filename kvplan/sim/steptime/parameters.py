@@ -9,37 +9,39 @@ class Parameters:
     """The defaults are what `benchmarks/fit_step_times.py` prints."""
 
     # Fractions of the GPU's peak rates.
-    weights_bandwidth: float = 0.568
-    experts_bandwidth: float = 0.859
-    kv_bandwidth: float = 0.943
-    gemm_compute: float = 0.849
-    experts_compute: float = 0.366
-    attention_compute: float = 0.636
-    link_bandwidth: float = 0.426
+    weights_bandwidth: float = 0.571
+    experts_bandwidth: float = 0.868
+    kv_bandwidth: float = 0.948
+    gemm_compute: float = 0.851
+    experts_compute: float = 0.381
+    attention_compute: float = 0.637
+    link_bandwidth: float = 0.424
 
     # Latencies that no batch size amortises, for each layer.
     attention_us: float = 22.2
-    latent_us: float = 9.4  # MLA's further projections and norms
-    indexer_us: float = 33.4
-    moe_us: float = 64.2
-    collective_us: float = 9.7
-    gather_us: float = 25.4  # attention DP's padding, gather and scatter around an MLP
-    all_to_all_us: float = 78.1  # DeepEP's dispatch and combine
-    launch_us: float = 506.0  # the CPU's time to launch each of those modules without a CUDA graph
+    latent_us: float = 9.44  # MLA's further projections and norms
+    indexer_us: float = 33.5
+    moe_us: float = 63.3
+    collective_us: float = 9.71
+    gather_us: float = 25.6  # attention DP's padding, gather and scatter around an MLP
+    all_to_all_us: float = 74.2  # DeepEP's dispatch and combine
+    launch_us: float = 516.0  # the CPU's time to launch each of those modules without a CUDA graph
 
-    expert_spread: float = 0.85  # a token touches as many new experts as this many uniform ones would
+    expert_spread: float = 0.876  # a token touches as many new experts as this many uniform ones would
     fp4_moe_share: float = 0.388  # of a MoE layer's latency and shuffling, what the fused NVFP4 kernel keeps
-    expert_imbalance: float = 0.101  # the busiest rank's extra load, for each doubling of EP
-    hidden_passes: float = 14.0  # times a layer moves a token's hidden state through HBM
-    routed_passes: float = 9.1  # the same, for each expert that the token is sent to
-    logit_bytes: float = 35.8  # HBM traffic to write one indexer logit and select from it
+    expert_imbalance: float = 0.0997  # the busiest rank's extra load, for each doubling of EP
+    hidden_passes: float = 14.1  # times a layer moves a token's hidden state through HBM
+    routed_passes: float = 9.31  # the same, for each expert that the token is sent to
+    logit_bytes: float = 35.9  # HBM traffic to write one indexer logit and select from it
     top_k_ns: float = 0.406  # decode's top-k scans each request's logits on one SM
-    dequantise_slowdown: float = 1.58  # sparse attention that unpacks scaled fp8 KV as it goes
-    request_us: float = 9.52  # sampling and bookkeeping, for each request in a step
-    draft_us: float = 465.0  # around each pass of the draft model
-    draft_acceptance: float = 0.627  # the chance that a draft token is accepted, given those before it
-    frontend_ms: float = 68.2  # HTTP, tokenizer and detokenizer: part of TTFT, but of no step
-    frontend_steps: float = 2.9  # the same, in short decode steps: sockets are read and written between steps
+    dequantise_slowdown: float = 1.59  # sparse attention that unpacks scaled fp8 KV as it goes
+    request_us: float = 9.3  # sampling and bookkeeping, for each request in a step
+    draft_us: float = 470.0  # around each pass of the draft model
+    draft_acceptance: float = 0.63  # the chance that a draft token is accepted, given those before it
+    frontend_ms: float = 68.3  # HTTP, tokenizer and detokenizer: part of TTFT, but of no step
+    frontend_steps: float = (
+        2.76  # the same, in short decode steps: sockets are read and written between steps
+    )
 
 
 FITTED: Final = Parameters()
