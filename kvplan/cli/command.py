@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import typer
@@ -125,9 +126,8 @@ def _click_class(base: type[Any], command: Command) -> type[Any]:
             super().__init__(*arguments, **settings)
             ours = {option.name for option in command.options}
             for parameter in self.params:
-                if parameter.name in ours:
-                    # Values stay text for `_parse`. Typer's own conversion would import Pydantic.
-                    parameter.process_value = lambda _, value: value
+                convert = None if parameter.name in ours else parameter.process_value
+                parameter.process_value = partial(_unconverted, convert)
 
         def list_commands(self, _: Any) -> list[str]:
             return [child.name for child in command.subcommands]
@@ -145,6 +145,14 @@ def _click_class(base: type[Any], command: Command) -> type[Any]:
                 formatter.write("\nExamples:\n" + "".join(f"  {line}\n" for line in command.examples))
 
     return TableCommand
+
+
+def _unconverted(convert: Callable[[Any, Any], Any] | None, context: Any, value: Any) -> Any:
+    """Our values stay text for `_parse`, and Typer's options are converted only if given.
+
+    Its conversion imports Pydantic, which takes longer than a small simulation.
+    """
+    return convert(context, value) if convert and value else value
 
 
 def _write_options(formatter: Any, command: Command) -> None:

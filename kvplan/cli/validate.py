@@ -27,7 +27,7 @@ def validate(given: Given) -> int:
     suite = _suite(given, _plan(given))
     with working("Validating") as progress:
         checks = suite.everything(progress)
-    return _report(suite, checks, given, paths)
+    return _publish(suite, checks, given, paths)
 
 
 def kernels(given: Given) -> int:
@@ -177,16 +177,23 @@ def _suite(given: Given, plan: "Answer | None") -> "Suite":
 def _report(
     suite: "Suite", checks: Sequence["Check"], given: Given, paths: list[str], more: Renderers | None = None
 ) -> int:
+    """For checks that were asked for by name: it is an error if none of them could run."""
+    if any(check.status != "not-run" for check in checks):
+        return _publish(suite, checks, given, paths, more)
+    if given.get("json"):
+        _publish(suite, checks, given, [])
+    reasons = dict.fromkeys(check.detail.rstrip(".") for check in checks)
+    raise InputError(f"No check could run: {'; '.join(reasons)}.")
+
+
+def _publish(
+    suite: "Suite", checks: Sequence["Check"], given: Given, paths: list[str], more: Renderers | None = None
+) -> int:
     from kvplan.planner.saved import to_json
     from kvplan.report.checks import render_checks
     from kvplan.report.wording import subject
 
     report = suite.report(checks)
-    if report.status == "not-run":
-        if given.get("json"):
-            show(to_json(report))
-        reasons = dict.fromkeys(check.detail.rstrip(".") for check in checks)
-        raise InputError(f"No check could run: {'; '.join(reasons)}.")
     if "cuda" in report.device and not paths and not given.get("json") and os.access(".", os.W_OK):
         paths = [unused_name("validation.json")]  # time on a GPU is dear, so its figures are kept
     write_files(paths, {"json": lambda: to_json(report), **(more or {})})

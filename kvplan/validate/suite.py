@@ -104,6 +104,7 @@ class Suite:
             "hardware": self.hardware,
         }
         if self.device is not None:  # a mistake in what was asked for is an error, and no reason to skip
+            _need_torch()
             _describe_torch_device(self.device)
         checks: list[Check] = []
         for done, (name, run) in enumerate(parts.items()):
@@ -152,7 +153,6 @@ class Suite:
 
 
 def _describe_torch_device(device: str | None) -> Mapping[str, object]:
-    _need_torch()
     from kvplan.validate.hardware import describe_device
 
     return describe_device(device)

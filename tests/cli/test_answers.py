@@ -60,8 +60,9 @@ def test_options_override_the_scenario_file_and_displace_what_they_contradict(pl
 def test_a_docker_line_and_a_trace_give_a_fix_and_a_report_without_the_secret(planner):
     Path("t.csv").write_text(TRACE)
     docker = (
-        "docker run --gpus all -e HF_TOKEN=hf_secret123 lmsysorg/sglang:v0.5.10 python3 -m sglang.launch_server "
-        "--model-path Qwen/Qwen3-8B --api-key secret456 --context-length 1024"
+        "docker run --gpus all -e HF_TOKEN=hf_secret123 lmsysorg/sglang:v0.5.10 "
+        "python3 -m sglang.launch_server --model-path Qwen/Qwen3-8B "
+        "--api-key secret456 --context-length 1024"
     )
     result = planner("check", "--launch", docker, "--trace", "t.csv", "-o", "report.html", "-o", "plan.json")
     assert (result.code, result.out[:8]) == (1, "DEGRADES")

@@ -57,7 +57,8 @@ def test_without_torch_nothing_is_called_passed(planner, monkeypatch):
     monkeypatch.setattr(suite, "find_spec", lambda _: None)
     assert "needs torch" in planner("validate", "kernels", "--plan", PLAN).refusal
     result = planner("validate", "--plan", PLAN, "--json")
-    assert {check["status"] for check in result.json["checks"]} == {"not-run"}
+    assert {check["status"] for check in result.json["checks"]} == {"not-run", result.json["status"]}
+    assert planner("validate", "--plan", PLAN).out.startswith("NOT RUN")
 
 
 def test_hardware_without_a_gpu_exits_2_and_runs_scaled_down_on_request(planner):
@@ -97,7 +98,7 @@ def test_a_calibrated_profile_gives_the_logged_pool(planner):
         (["validate", "engine"], "--build"),
         (["validate", "engine", "--engine-python", "missing"], "'missing'"),
         (["validate", "--plan", PLAN, "--engine-python", "missing"], "'missing'"),
-        (["validate", "engine", "--build", "env", "--sglang", "0.1"], "0.1"),
+        (["validate", "engine", "--build", LOG], "in use"),
         (["validate", "replay"], "RUN.json"),
         (["validate", "replay", PLAN], "plan-v1.json"),
         (["validate", "server"], "log"),
