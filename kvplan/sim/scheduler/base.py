@@ -45,7 +45,7 @@ class Scheduler:
         self._batch = Batch()
         self._intake = Intake(settings, capacity, release, faults)
         self._retraction = Retraction(settings, release, memory, self.sessions)
-        self._streams = settings.streaming_sessions and settings.role == "unified"
+        self._streams = settings.streaming_sessions
         self._lag = memory.running.lag
         self._skips_last_step = False
         self._batch_is_full = False  # no admission is tried until a request leaves the batch

@@ -83,6 +83,15 @@ def preallocation(pool: Pool) -> EngineCrash:
     return EngineCrash(pool, message, cause, "AssertionError", "_pre_alloc")
 
 
+def session_on_decode_server(session: int) -> EngineCrash:
+    message = f"session_id='{session}' already has a slot"
+    cause = (
+        "A decode server preallocates every turn afresh, and the session still holds the last one. "
+        "Streaming sessions work only on a unified server."
+    )
+    return EngineCrash("request_rows", message, cause, "AssertionError", "take")
+
+
 def idle_leak(
     release: Release, pool: Pool, total: int, free: int, evictable: int, protected: int, held: int
 ) -> EngineCrash:

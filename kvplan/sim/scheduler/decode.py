@@ -121,7 +121,7 @@ class DecodeScheduler(Scheduler):
             req = self._retracted[0]
             if self._required_to_resume(req) > allocatable:
                 break
-            self.memory.preallocate(req, _stored_tokens(req))
+            self._allocate(req)
             self.waiting.append(self._retracted.popleft())
             recounts = self.release.preallocation_recounts
             allocatable = self._allocatable(0) if recounts else allocatable - self._required_to_resume(req)
@@ -141,7 +141,7 @@ class DecodeScheduler(Scheduler):
                 break
             req.transfer_tokens = _stored_tokens(req)
             try:
-                self.memory.preallocate(req, req.transfer_tokens)
+                self._allocate(req)
             except EngineCrash:  # SGLang moves them between queues only once the scan is over
                 while len(self._transfers) > earlier:
                     self._prealloc.appendleft(self._transfers.popitem()[1])
@@ -155,6 +155,11 @@ class DecodeScheduler(Scheduler):
                 self._allocatable(single) if self.release.preallocation_recounts else allocatable - required
             )
             self.listener.on_preallocate(req)
+
+    def _allocate(self, req: Req) -> None:
+        self.memory.preallocate(req, _stored_tokens(req))
+        if req.streams:
+            self.sessions.adopt(req)
 
     def _collect_transfers(self, newest: int) -> None:
         reqs = sorted(

@@ -21,6 +21,15 @@ def unverified_rules(settings: Settings, release: Release, has_state_slots: bool
     return rules
 
 
+def never_safe(settings: Settings) -> str | None:
+    """Why no bound can make these settings safe, where the real scheduler breaks under them."""
+    if settings.streaming_sessions and settings.role == "decode":
+        return "A decode server dies at the second turn of a streaming session."
+    if settings.streaming_sessions and settings.hisparse is not None:
+        return "With streaming sessions HiSparse loses track of device pages, in ways that are not simulated."
+    return None
+
+
 def features_in_use(settings: Settings) -> list[str]:
     """Named as in `Release.recorded_features`."""
     speculation, role = settings.speculation, settings.role
@@ -33,7 +42,8 @@ def features_in_use(settings: Settings) -> list[str]:
         "HiSparse on a decode server": sparse and role == "decode",
         "HiSparse on a unified server": sparse and role == "unified",
         "streaming sessions": settings.streaming_sessions and role == "unified",
-        "streaming sessions with disaggregation": settings.streaming_sessions and role != "unified",
+        "streaming sessions on a prefill server": settings.streaming_sessions and role == "prefill",
+        "streaming sessions on a decode server": settings.streaming_sessions and role == "decode",
         "streaming sessions with HiSparse": settings.streaming_sessions and sparse,
         "mixed chunks": settings.mixed_chunk and role == "unified",
         "attention DP": settings.attn_dp_size > 1,

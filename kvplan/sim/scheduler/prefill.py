@@ -58,10 +58,16 @@ class PrefillScheduler(UnifiedScheduler):
             sent = [self._sending[index] for index in self._landed if index in self._sending]
             for req in sorted(sent, key=lambda req: req.order):
                 self._dequeue(req)
-                self.memory.checkpoint(req, req.stored, True)
-                self.memory.free_request(req)
+                self._release(req)
                 self._report(req, "abort" if req.error else "length", not req.error)
                 self._settled = False
+
+    def _release(self, req: Req) -> None:
+        if req.streams:
+            self.sessions.keep(req)
+        else:
+            self.memory.checkpoint(req, req.stored, True)
+            self.memory.free_request(req)
 
     def _enqueue(self, req: Req) -> None:
         if req.error and self.release.refused_prompt_skips_transfer:
@@ -85,7 +91,8 @@ class PrefillScheduler(UnifiedScheduler):
     def _process_prefill(self, req: Req) -> None:
         req.awaits_token = False
         req.generated = 1
-        self.memory.checkpoint(req, req.extend_end)
+        if not req.streams or self.sessions.publishes(req, False):
+            self.memory.checkpoint(req, req.extend_end)
         self._orders += 1
         req.order = self._orders
         req.transfer_tokens = req.stored

@@ -1,6 +1,7 @@
 """Sessions: each turn continues the last. A streaming session also keeps its KV and its row between turns."""
 
 from kvplan._units import round_up
+from kvplan.sim.scheduler import crashes
 from kvplan.sim.scheduler.memory import Memory
 from kvplan.sim.scheduler.req import Req
 from kvplan.sim.scheduler.tokens import Tokens, own_run
@@ -111,6 +112,19 @@ class Sessions:
             memory.leaked += unused  # the row that points to them is overwritten
         req.node, req.has_row, req.allocated = slot.node, True, req.prefix_tokens
         session.slot = None
+
+    def adopt(self, req: Req) -> None:
+        """A decode server has preallocated for the turn, heedless of what its session holds."""
+        session, memory = self._session(req), self._memory
+        if session.slot is not None:
+            if self._release.session_owns_running_turn:
+                raise crashes.session_on_decode_server(req.request.session or 0)
+            memory.leaked += session.held  # only one of the two rows is ever freed
+            session.slot.allocated = session.slot.node.end
+            memory.free_request(session.slot)
+            self._held -= session.held
+            session.slot, session.held = None, 0
+        self.lend(req)
 
     def publishes(self, req: Req, is_chunk: bool) -> bool:
         """Whether the turn's prefill enters the radix tree."""

@@ -21,6 +21,7 @@ _RECORDED_ON_1_0 = (
     "overlap scheduling",
     "HiSparse on a unified server",
     "speculation",
+    "streaming sessions on a decode server",
     "attention DP",
 )
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from kvplan._units import round_up
-from kvplan.sim.scheduler.evidence import unverified_rules
+from kvplan.sim.scheduler.evidence import never_safe, unverified_rules
 from kvplan.sim.scheduler.pages import PageCounter
 from kvplan.spec.flags import HiSparse, Speculation
 from kvplan.spec.releases import find_release
@@ -134,3 +134,10 @@ def test_rules_without_recordings_are_named():
         "overlap scheduling on SGLang 0.4.4.post1"
     ]
     assert unverified_rules(plain, find_release("0.5.17")) == ["the scheduler of SGLang 0.5.17"]
+
+
+def test_sessions_are_never_safe_on_a_decode_server_or_with_hisparse():
+    assert never_safe(settings(8192, streaming_sessions=True)) is None
+    assert never_safe(settings(8192, role="decode", hisparse=HiSparse())) is None
+    assert "second turn" in never_safe(settings(8192, streaming_sessions=True, role="decode"))
+    assert "HiSparse" in never_safe(settings(8192, streaming_sessions=True, hisparse=HiSparse()))
