@@ -100,6 +100,8 @@ def _when_a_decode_server_retracts(env: Envelope) -> tuple[Risk, str]:
         return "loss", "Without a retraction backup, a retracted request is aborted."
     if settings.hisparse and not release.hisparse_decode_survives_retraction:
         return "crash", "A HiSparse decode server of this release dies on its first retraction."
+    if not release.transfers_land_during_retraction:
+        return "loss", "On this release a retracted request and a finished transfer can wait for each other."
     if settings.hisparse:
         return "retraction", "A full pool retracts requests, which a prefill server computes again."
     pools_by_default = env.model.attention == "gqa" and release.has_retraction_host_pool
@@ -165,6 +167,8 @@ def _one_request(env: Envelope, retracts: bool) -> Bound:
     if env.settings.role == "decode":
         stored = env.held if retracts else env.paged(env.prompt)
         tokens = max(tokens, stored + env.settings.num_reserved_decode_tokens)
+        if retracts and env.settings.hisparse:  # it is preallocated again, and claims a whole output again
+            tokens = max(tokens, stored + min(env.output, env.settings.clip_max_new_tokens))
     pool: Pool = "hisparse_device" if env.settings.hisparse else "kv_pages"
     room = env.pool_tokens
     role = env.settings.role

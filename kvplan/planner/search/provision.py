@@ -69,6 +69,9 @@ class Provisioner:
         """Safe if it can be. None if not even the smallest pool fits. Raises WontStartError."""
         if choice.mtp and choice.host_ratio:  # its buffers have not been held against the real scheduler
             return None
+        fp8 = choice.kv_cache_dtype != "bfloat16"
+        if choice.host_ratio and fp8 and not self._platform.release.hisparse_backend_follows_dtype:
+            return None  # its only backend there reads bf16
         shape = replace(choice, fill=1.0, guard="rows")
         if shape not in self._roomiest:
             self._roomiest[shape] = self._largest_pool(self._with_rows(self.fixed_flags(choice), _FEW_ROWS))

@@ -13,8 +13,6 @@ from kvplan.spec.settings import Settings
 
 Problems = Iterator[tuple[str, str]]  # SGLang's message, and the cause with the way out
 
-_FP8_BLOCK = 128
-
 
 def check_flags(flags: Flags, platform: Platform) -> None:
     """What can be refused before any default is known."""
@@ -123,12 +121,13 @@ def _bad_splits(settings: Settings, model: Model) -> Problems:
             f"Use an --ep-size that divides the {model.experts} experts of {model.name}.",
         )
     width = tp // ep
-    if model.experts and model.weight_format == "fp8" and model.moe_intermediate_size % (width * _FP8_BLOCK):
+    block = model.scale_block if model.weight_format == "fp8" else 0
+    if model.experts and block and model.moe_intermediate_size % (width * block):
         fitting = (n for n in range(1, tp + 1) if tp % n == 0 and model.experts % n == 0)
-        enough = next((n for n in fitting if model.moe_intermediate_size % (tp // n * _FP8_BLOCK) == 0), None)
+        enough = next((n for n in fitting if model.moe_intermediate_size % (tp // n * block) == 0), None)
         yield (
             f"The output_size of gate's and up's weight = {model.moe_intermediate_size // width} is not "
-            f"divisible by weight quantization block_n = {_FP8_BLOCK}.",
+            f"divisible by weight quantization block_n = {block}.",
             f"Splitting each expert {width} ways cuts through its FP8 blocks. "
             + (f"Use --ep-size {enough}." if enough else "Use a power of two for --tp-size."),
         )
