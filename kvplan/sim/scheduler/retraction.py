@@ -55,6 +55,9 @@ class Retraction:
         """A victim's own pages are freed, not cached, and a token still in flight is lost."""
         memory, release = self._memory, self._release
         if self._settings.hisparse is not None and not self._survives_with_hisparse():
+            if release.hisparse_unified_survives_retraction:  # the buffers go first, and then it dies
+                memory.leave(req)
+                memory.drop_buffers(req)
             raise crashes.hisparse_retraction(pool, self._settings.role == "decode")
         memory.leave(req)
         req.awaits_token = False
