@@ -122,12 +122,12 @@ def _parameter(option: Option) -> inspect.Parameter:
 
 def _click_class(base: type[Any], command: Command) -> type[Any]:
     class TableCommand(base):  # type: ignore[misc]
-        def __init__(self, *arguments: Any, **settings: Any) -> None:
-            super().__init__(*arguments, **settings)
+        def parse_args(self, context: Any, words: list[str]) -> Any:
             ours = {option.name for option in command.options}
-            for parameter in self.params:
+            for parameter in self.get_params(context):
                 convert = None if parameter.name in ours else parameter.process_value
                 parameter.process_value = partial(_unconverted, convert)
+            return super().parse_args(context, words)
 
         def list_commands(self, _: Any) -> list[str]:
             return [child.name for child in command.subcommands]

@@ -38,6 +38,11 @@ class PoolRow:
     is_main: bool = True  # the pool as a whole, and not a further condition on it
 
     @property
+    def is_incidental(self) -> bool:
+        """Rows that merely cap the running requests, and host pages that mirror the logical ones."""
+        return self.bound is None and self.label in (POOL_NAMES["request_rows"], POOL_NAMES["hisparse_host"])
+
+    @property
     def demand(self) -> int:
         return self.bound.worst_case if self.bound else self.peak or 0
 

@@ -1,7 +1,7 @@
 """A page of terminal text. Nothing put on it is read as markup, so users' text stays text."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TextIO
 
 from rich.console import Console
@@ -11,6 +11,7 @@ from kvplan.report.text import printable, wrap_command
 
 Span = str | tuple[str, str]  # text, or text and its style
 MAX_WIDTH = 100  # longer lines of prose are hard to read
+MAX_TERM = 26
 GAP = "  "
 
 
@@ -42,6 +43,17 @@ class Screen:
 
     def command(self, command: str) -> None:
         self._lines += [Text(line, "cyan") for line in wrap_command(command, self.width)]
+
+    def definitions(self, meanings: Mapping[str, str]) -> None:
+        """A term too long for the column pushes its own meaning aside, and no other."""
+        column = max((len(term) for term in meanings if len(term) <= MAX_TERM), default=0) + len(GAP)
+        for term, meaning in meanings.items():
+            lead = _text((term + GAP, "cyan"))
+            if lead.cell_len > column and lead.cell_len + len(meaning) > self.width:
+                self._lines.append(lead)
+                lead = Text()
+            lead.pad_right(max(0, column - lead.cell_len))
+            self._hang(lead, _text(meaning))
 
     def table(self, rows: Sequence[Sequence[Span]], align: str, header: Sequence[str] = ()) -> None:
         """`align` has < or > for each column. The last column wraps, if it is left-aligned."""

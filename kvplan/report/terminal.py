@@ -18,7 +18,7 @@ VERDICT_STYLES = {
     "wont-start": "red",
 }
 TONE_STYLES = {"good": "green", "warn": "yellow", "bad": "red"}
-_IN_SUBJECT = ("model", "gpus", "gpu", "sglang")
+_IN_SUBJECT = ("model", "gpu", "sglang")
 RUNNERS_UP = 3
 ERROR_LINES = 6  # of the engine's message; JSON and the page have them all
 
@@ -29,7 +29,7 @@ def render_answer(answer: Answer) -> str:
     for position, failure in enumerate(wording.failures_by_weight(answer)):
         if (position == 0 and answer.verdict != "safe") or failure.kind != "retraction":
             _failure(screen, failure, in_full=position == 0)
-    if answer.kind == "recommend":
+    if answer.kind == "recommend" and answer.verdict != "wont-start":
         _commands(screen, answer.servers, answer.router_command)
     _pools(screen, answer)
     _speed(screen, answer)
@@ -48,7 +48,7 @@ def _verdict(screen: Screen, answer: Answer) -> None:
     screen.say(name, (f" {wording.scope(answer)}", "bold"))
     defaults = [f"--{name}" for name in _IN_SUBJECT if name in answer.assumed]
     screen.say(wording.subject(answer), (f" (default {', '.join(defaults)})" if defaults else "", "dim"))
-    stated = (*_IN_SUBJECT, "max-input", "max-output")
+    stated = (*_IN_SUBJECT, "max-input", "max-output", "" if answer.kind == "recommend" else "gpus")
     if assumed := [f"{name} {value}" for name, value in wording.assumptions(answer) if name not in stated]:
         screen.say((f"Assumed: {', '.join(assumed)}", "dim"))
     for warning in answer.warnings:
@@ -81,8 +81,7 @@ def _commands(screen: Screen, servers: Sequence[ServerPlan], router_command: str
 
 def _pools(screen: Screen, answer: Answer) -> None:
     """Further conditions on a pool are left to JSON and the page, unless they fail."""
-    rows = [row for row in pool_rows(answer) if row.bound or row.unit != "rows" or answer.kind == "simulate"]
-    rows = [row for row in rows if row.bound or answer.kind != "recommend"]
+    rows = [row for row in pool_rows(answer) if answer.kind == "simulate" or not row.is_incidental]
     for server in answer.servers:
         screen.gap()
         own = [row for row in rows if row.role == server.role]
@@ -150,7 +149,7 @@ def _reasons(screen: Screen, servers: Sequence[ServerPlan]) -> None:
     for server in servers:
         if server.reasons:
             screen.heading(wording.reasons_title(server))
-            screen.table([((flag, "cyan"), reason) for flag, reason in server.reasons.items()], "<<")
+            screen.definitions(server.reasons)
 
 
 def _runners_up(screen: Screen, answer: Answer) -> None:

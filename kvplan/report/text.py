@@ -8,6 +8,7 @@ from kvplan._units import format_bytes
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 # One shell word with its quoting intact, so that a line is never broken inside quotes.
 _SHELL_WORD = re.compile(r"""(?:\$'(?:\\.|[^'\\])*'|'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^ \t\n])+""", re.DOTALL)
+_QUOTATION_LINE = re.compile(r"  '([^']*)'((?: \\)?)")
 _FLAG = re.compile(r"--?[A-Za-z]")
 
 
@@ -28,7 +29,21 @@ def wrap_command(command: str, width: int) -> list[str]:
             lines[-1] += f" {piece}"
         else:
             lines.append(f"  {piece}" if lines else piece)
-    return [f"{line} \\" for line in lines[:-1]] + lines[-1:]
+    lines = [f"{line} \\" for line in lines[:-1]] + lines[-1:]
+    return [part for line in lines for part in _split_quotation(line, width)]
+
+
+def _split_quotation(line: str, width: int) -> list[str]:
+    """A long quotation alone on its line, as several that the shell joins again: 'a '\\ and then 'b'."""
+    found = _QUOTATION_LINE.fullmatch(line)
+    if found is None or len(line) <= width:
+        return [line]
+    parts = [""]
+    for words in re.split(r"(?<= )(?=-)", found[1]):
+        if parts[-1] and len(f"  '{parts[-1]}{words}' \\") > width:
+            parts.append("")
+        parts[-1] += words
+    return ("  '" + "'\\\n'".join(parts) + f"'{found[2]}").split("\n")
 
 
 def command_pieces(command: str) -> list[str]:

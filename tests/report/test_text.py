@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from kvplan.report.text import format_seconds, format_share, printable, wrap_command
 
 AWKWARD = [
+    "serve --tp-size 8 --page-size 64 --context-length 4096 --enable-hisparse --disable-radix-cache",
     "{'top_k': 1024}",
     '{"a": "b c"}',
     "$(touch x)",
@@ -33,7 +34,7 @@ def test_a_wrapped_command_gives_a_real_shell_the_same_words(width, tmp_path):
 @given(st.lists(st.text(" '\"\\-ab$", max_size=8), min_size=1, max_size=12), st.integers(10, 90))
 def test_wrapping_never_changes_the_words(words, width):
     lines = wrap_command(shlex.join(words), width)
-    assert shlex.split(" ".join([line[:-1] for line in lines[:-1]] + lines[-1:])) == words
+    assert shlex.split("".join([line[:-1] for line in lines[:-1]] + lines[-1:])) == words
 
 
 def test_a_flag_stays_with_its_value():
