@@ -29,20 +29,22 @@ def check_engine(
 ) -> list[Check]:
     """One check for each server of the plan, scaled down, and one for each random scenario.
 
-    Without `scenarios` there are `DEFAULT_SCENARIOS` random ones, or none if there is a plan.
+    Without `scenarios` there are `DEFAULT_SCENARIOS` random ones, or none if there is a plan for this release.
     """
     if scenarios is not None and scenarios < 1:
         raise InputError(f"--scenarios must be at least 1, not {scenarios}.")
     release = engine_release(engine_python)
     device, features = f"SGLang {release}'s scheduler, on the CPU", driver_for(release).features
     wanted: list[Json] = []
+    checks = []
     if deployment is not None and traffic is not None:
         planned = deployment.tiers[0].server.platform.release.asked_for
         if planned != release:
-            raise InputError(f"The plan is for SGLang {planned}, but {engine_python} has {release}.")
-        wanted += [scaled_down(tier.server, traffic, "overlap" in features) for tier in deployment.tiers]
+            reason = f"The plan is for SGLang {planned}, and this interpreter has {release}."
+            checks.append(Check("the plan, scaled down", "not-run", device, detail=reason))
+        else:
+            wanted += [scaled_down(tier.server, traffic, "overlap" in features) for tier in deployment.tiers]
     wanted += random_scenarios(release, features, scenarios or (0 if wanted else DEFAULT_SCENARIOS), seed)
-    checks = []
     for scenario, result in zip(wanted, _record(wanted, release, engine_python, progress), strict=True):
         if isinstance(result, str):
             checks.append(Check(scenario["description"], "not-run", device, detail=result))

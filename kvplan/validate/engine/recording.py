@@ -52,7 +52,7 @@ def try_to_record(
         folder = Path(name)
         paths = [folder / f"{index:06}.job" for index in range(len(jobs))]
         for path, job in zip(paths, jobs, strict=True):
-            path.write_text(json.dumps(job))
+            path.write_text(json.dumps(job | {"unread": driver_for(release).unread}))
         recorder = str(Path(__file__).with_name("recorder"))
         command = [find_interpreter(engine_python), "-c", _LAUNCH, recorder, driver_for(release).module, name]
         with open(folder / "log", "wb") as log:

@@ -19,6 +19,7 @@ class DriverInfo:
     module: str  # in recorder/
     requirements: str  # in requirements/
     features: frozenset[str]
+    unread: tuple[str, ...] = ()  # columns whose gauge means something else in this release
 
 
 _BASIC: Final = frozenset({"mixed chunks"})
@@ -35,6 +36,9 @@ DRIVERS: Final = {
     "0.5.12": DriverInfo("driver_0_5_10", "0.5.10.txt", _HISPARSE - {"hisparse"}),
     "0.5.13": DriverInfo("driver_0_5_13", "0.5.13.txt", _HISPARSE - {"hisparse"}),
     "0.5.14": DriverInfo("driver_0_5_13", "0.5.13.txt", _HISPARSE),
+    # In three releases the session gauge counts a running turn's tokens, unless that is the first turn.
+    "0.5.19": DriverInfo("driver_0_5_13", "0.5.13.txt", _HISPARSE, unread=("session_held",)),
+    "0.5.22": DriverInfo("driver_0_5_13", "0.5.13.txt", _HISPARSE),
     "1.0.1": DriverInfo("driver_1_0_1", "1.0.1.txt", _ALL),
 }
 ENV_NAMES: Final = (

@@ -66,7 +66,7 @@ def test_what_cannot_be_recorded_is_refused(flags, release, message):
 
 
 def test_a_release_without_a_driver_gets_the_nearest():
-    assert driver_for("0.5.20") == DRIVERS["0.5.14"]
+    assert driver_for("0.5.16") == DRIVERS["0.5.14"]
     assert driver_for("1.2.0") == DRIVERS["1.0.1"]
 
 

@@ -125,7 +125,7 @@ class Driver(ABC):
             gauges["session_held"] = self.session_held_tokens
             gauges["protected_tokens"] = s.tree_cache.protected_size
             gauges["free_rows"] = s.req_to_token_pool.available_size
-        return gauges
+        return {name: read for name, read in gauges.items() if name not in self.job.get("unread", ())}
 
     def resolved(self) -> Json:
         s = self.scheduler

@@ -150,7 +150,8 @@ def _forward(run: Run, batch: Any, **kwargs: Any) -> Any:
     if batch.return_logprob:
         output.next_token_logprobs = torch.zeros(len(batch.seq_lens))
         if batch.forward_mode.is_extend():
-            count = sum(batch.extend_seq_lens) - sum(batch.extend_logprob_start_lens)
+            lengths = batch.extend_lens if hasattr(batch, "extend_lens") else batch.extend_seq_lens
+            count = sum(lengths) - sum(batch.extend_logprob_start_lens)
             output.input_token_logprobs = torch.zeros(count)
     return GenerationBatchResult(logits_output=output, next_token_ids=torch.tensor(run.next_tokens()))
 

@@ -95,4 +95,5 @@ def _record_rank(driver_class: type[Driver], job: Json, folder: Path, rank: int,
     steps = {**run.steps, "mode": "".join(run.steps["mode"])}
     if "peer_requests" in job:
         job["empty_batch_steps"] = run.empty_batch_steps
+    job.pop("unread", None)
     out.write_text(json.dumps(job | {"resolved": resolved, "steps": steps, "outcome": outcome}))
