@@ -3,6 +3,7 @@
 from kvplan._units import ceil_div
 from kvplan.planner.answer import Bound
 from kvplan.planner.bounds.envelope import Envelope, Risk
+from kvplan.sim.scheduler.evidence import never_safe
 from kvplan.spec.failure import Pool
 
 PROMPT_MARGIN_TOKENS = 7  # SGLang refuses a prompt within 6 tokens of the context length or of the pool
@@ -207,7 +208,7 @@ def _sessions(env: Envelope, faults: frozenset[str]) -> list[Bound]:
     bounds.append(env.in_pages("kv_pages", "pages held by sessions", tokens, env.pool_tokens, "loss", why))
 
     if env.settings.role != "unified" or env.settings.hisparse:
-        why = "No bound is known for sessions on a prefill, decode or HiSparse server."
+        why = never_safe(env.settings) or "No bound is known for sessions on this kind of server."
         bounds.append(
             env.counted("request_rows", "sessions covered", "rows", limits.sessions, 0, "loss", why)
         )

@@ -12,7 +12,7 @@ from kvplan.workload.table import RequestTable
 # What keeps the pool from filling: few enough rows, a decode server's reserve, or nothing but retraction.
 Guard = Literal["rows", "reserve", "retraction"]
 
-_CHUNKS = (2048, 4096, 8192, 16384)
+_CHUNKS = (1024, 2048, 4096, 8192, 16384)
 _FILLS = (0.7, 0.85, 1.0, 1.25, 2.0)
 _FILLS_WITH_SHARED_PREFIXES = (4.0, 8.0, 32.0)
 _FILLS_FOR_LATENCY = tuple(0.7 / 1.19**step for step in range(36, 0, -1))
@@ -54,7 +54,7 @@ class Space:
         """What is usually best, as far as this space allows it."""
         usual: dict[str, Any] = {
             "kv_cache_dtype": "fp8_e4m3",
-            "chunk_tokens": 8192,
+            "chunk_tokens": max(8192 // given.get("layout", self.axes["layout"][0]).attn_dp_size, 2048),
             "mtp": True,
             "fill": 1.25,
             "guard": "retraction",
@@ -69,7 +69,7 @@ class Space:
         for name, axis in self.axes.items():
             here = axis.index(getattr(choice, name))
             for position, value in enumerate(axis):
-                near = abs(position - here) <= 2 or name not in ("fill", "layout")
+                near = abs(position - here) <= 2 or name not in ("fill", "layout", "chunk_tokens")
                 if position != here and near:
                     yield name, replace(choice, **{name: value})
 
