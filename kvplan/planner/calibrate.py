@@ -46,7 +46,6 @@ def calibrate(scenario: Scenario, sources: Sequence[AnyPath]) -> Calibration:
         raise InputError(f"{seen[0].source} has no start-up figures. Give the log from its first line.")
     question = ask(_with_launch(scenario, sources, seen))
     corrections: list[Correction] = []
-    notes = list(question.warnings)
     try:
         flags = _measured_flags(question, seen, launch_is_stated=bool(scenario.launch))
         layout = layout_of(resolve(flags, question.platform), question.platform)
@@ -68,8 +67,7 @@ def calibrate(scenario: Scenario, sources: Sequence[AnyPath]) -> Calibration:
         ) from None
     if not corrections:
         raise InputError(f"{seen[0].source} states only a pool that --max-total-tokens fixed. Give the log.")
-    notes += _notes(question, corrections, layout, profile)
-    return Calibration(profile, tuple(corrections), tuple(notes))
+    return Calibration(profile, tuple(corrections), tuple(_notes(question, corrections, layout, profile)))
 
 
 def _with_launch(scenario: Scenario, sources: Sequence[AnyPath], seen: list[Observed]) -> Scenario:
@@ -112,4 +110,5 @@ def _notes(question: Question, corrections: list[Correction], layout: str, profi
     notes = [f"Assumed {', '.join(assumed)}. Calibrate again if the server differs."] if assumed else []
     if profile.corrects_memory:
         notes.append(f"The memory corrections apply only to servers like this one: {layout}.")
-    return notes + [correction.remark for correction in corrections if correction.remark]
+    remarks = (question.platform.release.warning, *(correction.remark for correction in corrections))
+    return notes + [remark for remark in remarks if remark]

@@ -22,7 +22,7 @@ from kvplan.spec.startup import loaded_bytes, size_server
 
 # How much of a gap in the pool may be put down to an estimate. More means a wrong model, dtype or release.
 _POOL_GAP_BYTES: Final = 3 * GIB
-_POOL_GAP_OF_WEIGHTS: Final = 0.05
+_POOL_GAP_SHARE: Final = 0.05  # of the pool, and of the weights unless they were measured
 _ROUNDS: Final = 4  # a pool of recurrent states takes its share of each correction
 _SUSPECT_WEIGHTS: Final = 0.03
 _FIGURES: Final = {
@@ -116,7 +116,10 @@ class _Fit:
             return
         settings, weights = self.settings, self.estimated["weights"]
         cell_bytes = cell_of(self.platform.model, settings, self.platform.release).budgeted
-        allowed_bytes = _POOL_GAP_BYTES + (0 if measured.weights_bytes else _POOL_GAP_OF_WEIGHTS * weights)
+        uncertain_bytes = measured.max_total_num_tokens * cell_bytes + (
+            0 if measured.weights_bytes else weights
+        )
+        allowed_bytes = max(_POOL_GAP_BYTES, _POOL_GAP_SHARE * uncertain_bytes)
         for _ in range(_ROUNDS):
             estimate = self.server().memory.estimated_pool_tokens
             gap_bytes = (measured.max_total_num_tokens - estimate) * cell_bytes

@@ -29,7 +29,7 @@ def check_engine(
 ) -> list[Check]:
     """One check for each server of the plan, scaled down, and one for each random scenario.
 
-    Without `scenarios` there are `DEFAULT_SCENARIOS` random ones, or none if there is a plan for this release.
+    By default there are `DEFAULT_SCENARIOS` random ones, or none if there is a plan for this release.
     """
     if scenarios is not None and scenarios < 1:
         raise InputError(f"--scenarios must be at least 1, not {scenarios}.")
