@@ -1,6 +1,8 @@
 """What the strategies ask of a backend."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -30,6 +32,12 @@ class Indexer(ABC):
     @abstractmethod
     def stream(self, run: Span) -> None:
         """Write the run's rows of the result, holding one slab of scores at a time."""
+
+    def requests_in(self, piece: Span) -> tuple[Span, ...]:
+        """Those with a row in the piece."""
+        requests = self.shape.requests
+        first = bisect_right(requests, piece.row_start, key=attrgetter("row_stop"))
+        return requests[first : bisect_left(requests, piece.row_stop, key=attrgetter("row_start"))]
 
     def empty(self, *size: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self.inputs.q.device)

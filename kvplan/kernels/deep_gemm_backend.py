@@ -27,9 +27,14 @@ class Scorer(NamedTuple):
         # The default of clean_logits differs between builds.
         options = {"clean_logits": False} if self.full_width else {}
         queries = q if self.function.__name__ == "fp8_mqa_logits" else (q, None)
-        return self.function(
-            queries, (k, k_scale), weights, starts, ends, max_seqlen_k=max_seqlen_k, **options
-        )
+        try:
+            return self.function(
+                queries, (k, k_scale), weights, starts, ends, max_seqlen_k=max_seqlen_k, **options
+            )
+        except RuntimeError as error:  # sgl-deep-gemm's bindings lose the class of PyTorch's error
+            if not str(error).startswith("CUDA out of memory"):
+                raise
+            raise torch.OutOfMemoryError(str(error).splitlines()[0]) from None
 
 
 @cache

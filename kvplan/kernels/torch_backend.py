@@ -47,7 +47,7 @@ class TorchIndexer(Indexer):
 
     def _blocks(self, piece: Span) -> Iterator[Span]:
         """Rows of one request at a time, with only the keys that they may look at."""
-        for request in self.shape.requests:
+        for request in self.requests_in(piece):
             rows = max(request.row_start, piece.row_start), min(request.row_stop, piece.row_stop)
             for block in Span(*rows, request.key_start, request.key_stop).by_rows(self.tiling.rows):
                 if self.inputs.q.is_cpu:  # reading the windows costs no sync here

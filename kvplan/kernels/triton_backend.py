@@ -33,9 +33,12 @@ def score_options(heads: int, head_dim: int) -> dict[str, int]:
 
 
 def select_options(top_k: int) -> dict[str, int]:
-    """The select kernel's. Each thread holds 16 slots during a cut."""
+    """The select kernel's.
+
+    A thread holds 32 slots in a cut: with 16, ptxas spills to fit 128 registers.
+    """
     slots = candidate_slots(top_k)
-    warps = max(slots // 512, 1)
+    warps = max(slots // 1024, 1)
     return {"SLOTS": slots, "THREADS": 32 * warps, "num_warps": warps}
 
 
@@ -70,7 +73,7 @@ class TritonIndexer(Indexer):
         if self.result.is_cpu:  # the interpreter leaves the last piece in a reference cycle
             gc.collect()
         logits = self.empty_logits(piece)
-        longest = min(piece.keys, max(request.keys for request in self.shape.requests))
+        longest = max(request.keys for request in self.requests_in(piece))
         self._score_into(logits, piece, relative=False, offset=piece.key_start, positions=longest)
         return logits
 

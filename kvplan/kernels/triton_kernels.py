@@ -129,7 +129,6 @@ def select_kernel(
             most = tl.minimum(top_k + top_k // 8, SLOTS - new)
             count, floor = _cut(candidates, count, top_k, most, SLOTS, THREADS)
             new = tl.sum((ranks > floor).to(tl.int32))
-            ahead = _load(scores + column, stop - column, 0.0, BLOCK, THREADS)  # the cut took its registers
         if new > 0:
             _append(candidates + count, ranks, _tile(position, BLOCK, THREADS), ranks > floor)
             count += new

@@ -1,13 +1,15 @@
 """A rehearsal of one rank on one GPU, with no model: a block for the weights, real pools, the worst batch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from kvplan._errors import InputError
 from kvplan._units import GIB, KIB, MIB, format_bytes, round_down
+from kvplan.kernels.peak import StorageMeter
 from kvplan.spec.gpu import find_gpu
 from kvplan.spec.overheads import context_bytes, device_bytes
 from kvplan.spec.scratch import prefill_scratch
@@ -34,6 +36,7 @@ _SMALL_TABLES_BYTES = 16 * KIB  # the plan leaves out HiSparse's few fixed entri
 _CARD_TOLERANCE_BYTES = 256 * MIB  # between drivers
 _CONTEXT_TOLERANCE = 1.5  # what the plan's margin allows
 _SHARED_CARD_BYTES = 2 * GIB  # no context is this much larger
+_KERNELS_BYTES = 512 * MIB  # what loading them takes
 _SEGMENT_BYTES = 2 * MIB
 _UNMEASURED = ("weights", "CUDA graphs", "NCCL and library workspaces", "the model's activations")
 
@@ -41,7 +44,7 @@ _UNMEASURED = ("weights", "CUDA graphs", "NCCL and library workspaces", "the mod
 def check_hardware(
     server: Server, limits: Limits, device: str | None = None, expect_overflow: bool = False
 ) -> list[Check]:
-    """Full size on a GPU that has room for the pools and the batch; otherwise scaled down.
+    """Full size on a GPU, and scaled down on a CPU.
 
     With `expect_overflow`, the worst batch passes by running out of memory as the plan predicts.
     """
@@ -51,20 +54,19 @@ def check_hardware(
         reason = f"there is no GPU ({why_no_gpu()}). --device cpu rehearses the plan scaled down"
         return [Check("hardware rehearsal", "not-run", where, detail=reason)]
     checks = list(_check_card(found)) if found.type == "cuda" else []
-    if found.type == "cpu" or torch.cuda.mem_get_info(found)[0] < _played_bytes(server) + GIB:
+    if found.type == "cpu":
         server, where = scaled_down(server, limits), f"{where}, scaled down"
+    elif (free := torch.cuda.mem_get_info(found)[0]) < server.memory.free_bytes + _KERNELS_BYTES:
+        raise InputError(
+            f"The plan leaves {format_bytes(server.memory.free_bytes)} free for its batches, and this "
+            f"{where} has only {format_bytes(free)} free. --device cpu rehearses the plan scaled down."
+        )
     elif server.platform.gpu.name not in where:
         where = f"{where}, left with the free memory of the plan's {server.platform.gpu.name}"
     checks += check_host_pool(server, found, where)
     checks += _Rehearsal(server, limits, found, where).run(expect_overflow)
     reason = "measuring this takes the model itself; a block of the estimated size stood in"
     return checks + [Check(name, "not-run", where, detail=reason) for name in _UNMEASURED]
-
-
-def _played_bytes(server: Server) -> int:
-    """The part of the card that is played for real: the pools, and what they leave free."""
-    memory = server.memory
-    return memory.free_bytes + sum(memory.gpu_bytes.get(part, 0) for part in POOLS)
 
 
 def _check_card(device: torch.device) -> Iterator[Check]:
@@ -103,8 +105,7 @@ class _Rehearsal:
             _ = IndexerBatch(self._server, self._prefills, self._device).backends
         with gauge_for(self._device, self._server.memory.total_bytes) as gauge:
             try:
-                self._hold_the_rest(gauge)
-                checks += self._make_pools(gauge)
+                checks += self._start(gauge)
                 checks += self._run_worst_step(gauge, expect_overflow)
             except torch.OutOfMemoryError:
                 checks.append(self._check("start-up", False, "fits", "runs out", "", f"at {self._making}"))
@@ -129,30 +130,37 @@ class _Rehearsal:
         self._making = what
         self._held.append(torch.empty(max(size_bytes, 0), dtype=torch.uint8, device=self._device))
 
-    def _hold_the_rest(self, gauge: Gauge) -> None:
-        """One block for the weights, the other estimates, and this card's difference from the plan's."""
-        size_bytes = gauge.free() - _played_bytes(self._server)
-        self._hold("the block for the weights", round_down(size_bytes, _SEGMENT_BYTES))
-
-    def _make_pools(self, gauge: Gauge) -> Iterator[Check]:
-        memory, layouts, reserved = self._server.memory, device_layouts(self._server), gauge.reserved()
-        for part in POOLS:
-            self._making, before, predicted = part, gauge.allocated(), memory.gpu_bytes.get(part, 0)
-            self._held += [layout.empty(self._device) for layout in layouts.get(part, ())]
-            measured, allowed = gauge.allocated() - before, _SMALL_TABLES_BYTES * (part == "hisparse_tables")
-            if predicted or measured:
-                yield self._check(
-                    f"{part}, allocated", 0 <= measured - predicted <= allowed, predicted, measured
-                )
-        yield self._within_margin(
-            "pools, reserved", _played_bytes(self._server) - memory.free_bytes, gauge.reserved() - reserved
-        )
+    def _start(self, gauge: Gauge) -> Iterator[Check]:
+        """One block stands for the weights, the other estimates, and any difference between the cards."""
+        memory = self._server.memory
+        pool_bytes = sum(memory.gpu_bytes.get(part, 0) for part in POOLS)
+        spare_bytes = gauge.free() - memory.free_bytes
+        if spare_bytes < pool_bytes:  # a smaller card than the plan's can still run its batch
+            self._hold("the block for the weights", round_down(spare_bytes, _SEGMENT_BYTES))
+            with StorageMeter(torch.device("meta")) as meter:
+                for check in list(self._make_pools(torch.device("meta"), lambda: meter.live_bytes)):
+                    yield replace(check, device="meta tensors, since the pools do not fit this GPU")
+            return
+        self._hold("the block for the weights", round_down(spare_bytes - pool_bytes, _SEGMENT_BYTES))
+        reserved = gauge.reserved()
+        yield from self._make_pools(self._device, gauge.allocated)
+        yield self._within_margin("pools, reserved", pool_bytes, gauge.reserved() - reserved)
         yield self._within_margin("free after start-up", memory.free_bytes, gauge.free())
 
-    def _within_margin(self, name: str, predicted: int, measured: int, detail: str = "") -> Check:
+    def _make_pools(self, device: torch.device, allocated: Callable[[], int]) -> Iterator[Check]:
+        layouts = device_layouts(self._server)
+        for part in POOLS:
+            self._making, before, predicted = part, allocated(), self._server.memory.gpu_bytes.get(part, 0)
+            self._held += [layout.empty(device) for layout in layouts.get(part, ())]
+            measured, allowed = allocated() - before, _SMALL_TABLES_BYTES * (part == "hisparse_tables")
+            if predicted or measured:
+                holds = 0 <= measured - predicted <= allowed
+                yield self._check(f"{part}, allocated", holds, predicted, measured)
+
+    def _within_margin(self, name: str, predicted: int, measured: int) -> Check:
         margin = self._server.memory.margin_bytes
         holds = abs(measured - predicted) <= margin
-        detail = detail if holds else f"further off than the plan's margin of {format_bytes(margin)}"
+        detail = "" if holds else f"further off than the plan's margin of {format_bytes(margin)}"
         return self._check(name, holds, predicted, measured, detail=detail)
 
     def _run_worst_step(self, gauge: Gauge, expect_overflow: bool) -> Iterator[Check]:

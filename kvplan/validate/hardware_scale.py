@@ -1,4 +1,4 @@
-"""A plan made small enough to rehearse on a CPU, or on a card smaller than its own."""
+"""A plan made small enough to rehearse on a CPU."""
 
 from dataclasses import replace
 

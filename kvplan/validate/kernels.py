@@ -1,6 +1,6 @@
 """The plan's worst prefill batch, run through the real indexer: what it selects, and its peak bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -101,7 +101,7 @@ def _at_full_size(batch: IndexerBatch, where: str, bounded: bool) -> Iterator[Ch
     """SGLang's own row chunks; with `bounded`, chunked and streaming too, held against those."""
     budget, name = batch.engine_budget(batch.server.memory.free_bytes), "SGLang's logits, peak"
     ours, _ = batch.selection_bytes, batch.inputs  # made before the measuring starts
-    expected, measured = workspace_peak(batch.device, lambda: batch.run_as_engine(budget))
+    expected, measured = _measure(batch, partial(batch.run_as_engine, budget))
     if engine_scores(batch.server, batch.prefills):
         predicted, measured = _engine_logits_bytes(batch), measured - ours
         windows = 8 * batch.shape.rows * (batch.engine_backend == "deep_gemm")  # our clamped copies
@@ -132,11 +132,16 @@ def _run(
         batch.shape, strategy, backend, budget_bytes, on_cpu=batch.device.type == "cpu"
     )
     call = partial(indexer_topk, *batch.inputs, batch.shape.top_k, strategy=strategy, backend=backend)
-    result, measured = workspace_peak(
-        batch.device, partial(call, budget_bytes=budget_bytes, requests=batch.requests)
-    )
+    result, measured = _measure(batch, partial(call, budget_bytes=budget_bytes, requests=batch.requests))
     status = status_of(measured == predicted and measured <= (budget_bytes or measured))
     return result, Check(f"{strategy} on {backend}, peak", status, where, predicted, measured, "bytes")
+
+
+def _measure(batch: IndexerBatch, call: Callable[[], Tensor]) -> tuple[Tensor, int]:
+    """Cached logits go back to the driver at once, or the next small tensor would settle in them for good."""
+    outcome = workspace_peak(batch.device, call)
+    torch.cuda.empty_cache()
+    return outcome
 
 
 def _against_float64(batch: IndexerBatch, result: Tensor, name: str, where: str) -> Check:

@@ -74,6 +74,15 @@ def test_a_missing_or_unknown_deep_gemm_says_how_to_get_one(module, message, ins
     assert in_order(indexer_topk(*batch(), 5)) == reference_topk(batch(), 5)
 
 
+def test_running_out_of_memory_raises_what_torch_raises(interpreter, install_deep_gemm):
+    def fp8_mqa_logits(q, kv, weights, ks, ke, clean_logits=False, max_seqlen_k=0):
+        raise RuntimeError("CUDA out of memory. Tried to allocate 244.77 GiB.\nframe #0: c10::Error")
+
+    install_deep_gemm(SimpleNamespace(fp8_mqa_logits=fp8_mqa_logits))
+    with pytest.raises(torch.OutOfMemoryError, match=r"244\.77 GiB\.$"):
+        indexer_topk(*batch(), 5, backend="deep_gemm")
+
+
 def test_what_it_cannot_take_is_refused(install_deep_gemm):
     install_deep_gemm(standin("0.1.4"))
     with pytest.raises(InputError, match="32 or 64 heads"):

@@ -99,6 +99,16 @@ def test_a_leak_is_named(monkeypatch):
     assert named(checks, "failed") == ["left allocated afterwards"]
 
 
+def test_a_card_too_small_for_the_pools_still_runs_the_batch(monkeypatch):
+    def smaller_card(device, total_bytes, real=hardware.gauge_for):
+        return real(device, total_bytes - 65 * 2**20)
+
+    monkeypatch.setattr(hardware, "gauge_for", smaller_card)
+    checks = check_hardware(server_of(FITS), LIMITS, "cpu")
+    assert named(checks, "failed") == [] and the(checks, "worst batch").measured == "fits"
+    assert the(checks, "kv_pool, allocated").device.startswith("meta tensors")
+
+
 def test_nothing_is_pinned_without_the_ram_for_it(monkeypatch):
     monkeypatch.setattr("kvplan.validate.hardware_host.host_free_bytes", lambda: GIB // 100)
     check = the(check_hardware(server_of(SPARSE), LIMITS, "cpu"), "host pool of one rank")
