@@ -1,6 +1,8 @@
 """One run of some traffic on a deployment."""
 
+import gc
 from collections.abc import Collection
+from typing import Final
 
 from kvplan.sim.cluster.cluster import Cluster, MakeStepTimes, Observe, Options
 from kvplan.sim.cluster.tally import Progress
@@ -9,6 +11,9 @@ from kvplan.sim.steptime.steps import StepTimes
 from kvplan.spec.failure import FailureKind
 from kvplan.spec.server import Deployment
 from kvplan.workload.traffic import Traffic
+
+# A run makes few reference cycles, and at Python's default spends a fifth of its time looking for them.
+_ALLOCATIONS_BETWEEN_COLLECTIONS: Final = 100_000
 
 
 def simulate(
@@ -29,4 +34,10 @@ def simulate(
     `step_times` makes each tier's step-time model.
     Without `leap`, decode steps are taken one by one, to the same result.
     """
-    return Cluster(deployment, traffic, Options(timeline, progress, stop_on, observe, step_times, leap)).run()
+    cluster = Cluster(deployment, traffic, Options(timeline, progress, stop_on, observe, step_times, leap))
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    try:
+        return cluster.run()
+    finally:
+        gc.set_threshold(*thresholds)

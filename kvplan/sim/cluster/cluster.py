@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 from kvplan.sim.cluster import failures
 from kvplan.sim.cluster.clients import CLIENTS, Service
@@ -77,7 +78,8 @@ class Cluster(Service):
             clock.now_ns = ledger.tally.last_end_ns  # timers that nobody waited for rang later
             self._report_stall()
         except RunEnded:
-            self._sample_all()
+            for replica in chain(*self._replicas):
+                replica.sample()
         timed = self._traffic.arrivals == "timed"
         steady_ns = ledger.window.replica_ns(saturated=not timed) / len(self._replicas[-1])
         metrics = ledger.tally.metrics(clock.now_ns, steady_ns, self._home.peak_running, timed)
@@ -163,12 +165,6 @@ class Cluster(Service):
 
     def _work_done(self) -> Work:
         return Work(*map(sum, zip(*[replica.work_done() for replica in self._replicas[-1]], strict=True)))
-
-    def _sample_all(self) -> None:
-        for site in self.sites:
-            for rank in site.ranks:
-                if site.timeline is not None:
-                    site.timeline.add(self._clock.now_ns, rank.number, rank.scheduler.gauges())
 
     def _report_stall(self) -> None:
         """Nothing more will happen. Whatever has not ended waits behind the first scheduler that is stuck."""

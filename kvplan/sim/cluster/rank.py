@@ -51,8 +51,8 @@ class Site:
 class Rank(Listener):
     """Of a unified server. `disaggregation.py` has the two other kinds."""
 
-    scheduler: Scheduler  # these two are set once this, their listener and part, exists
-    wake: Callable[[], None]
+    scheduler: Scheduler  # set after construction, since this is its listener
+    wake: Callable[[], None]  # its replica's
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -79,7 +79,7 @@ class Rank(Listener):
         self._prefills: list[tuple[int, int]] = []
         self._logprob_tokens = 0  # of admitted prompts, those whose logprobs are still to be computed
         self._steps_done = 0
-        self._affine_steps = 0  # for how many more steps those two hold
+        self._affine_steps = 0  # for how many more steps `attention_ns` and `growth_ns` hold
 
     def accept(self, job: Job) -> None:
         self.jobs[job.index] = job
@@ -182,6 +182,11 @@ class Rank(Listener):
         if self._timeline is not None:
             gauges = scheduler.gauges() if self.settled else scheduler.peak_gauges()
             self._timeline.add(now_ns, self.number, gauges)
+
+    def sample(self, further_steps: int) -> None:
+        if self._timeline is not None:
+            ahead = self._steps_done + further_steps if self.steps_left else 0
+            self._timeline.add(self._clock.now_ns, self.number, self.scheduler.gauges(ahead))
 
     def is_stuck(self) -> bool:
         """Once nothing more will happen: whether requests are left here for want of room."""

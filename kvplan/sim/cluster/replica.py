@@ -74,6 +74,13 @@ class Replica:
             self._total_decodes + decodes * steps * self._decodes + decodes * part * self._decodes,
         )
 
+    def sample(self) -> None:
+        """Put the pools on the timeline as they are now, part of the way through a leap."""
+        elapsed_ns = self._clock.now_ns - self._start_ns
+        begun = steps_to_cover(self._first_ns, self._growth_ns, elapsed_ns) if self._steps else 0
+        for rank in self._ranks:
+            rank.sample(max(begun - 1, 0))
+
     def _run(self, _: object) -> None:
         """Take leaps until there is nothing to do, or something else is due first."""
         clock = self._clock

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from kvplan.sim.cluster import cluster
 from kvplan.sim.simulate import simulate
 from kvplan.spec.flags import HiSparse, Speculation
 from kvplan.spec.server import Deployment, Tier
@@ -68,7 +69,7 @@ def peaks(run):
     return {(each.role, each.name): max(each.values) for each in run.timeline}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, 318])  # in 318, one replica dies while another is in a leap
 def test_leap_equals_step(seed):
     leapt, stepped = (simulate(*random_case(seed), leap=leap) for leap in (True, False))
     assert (leapt.metrics, leapt.failures) == (stepped.metrics, stepped.failures)
@@ -101,8 +102,6 @@ def test_conservation(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_nothing_is_held_at_the_end(seed, monkeypatch):
-    from kvplan.sim.cluster import cluster
-
     made = []
     make = cluster.make_scheduler
     monkeypatch.setattr(cluster, "make_scheduler", lambda *a, **k: made.append(make(*a, **k)) or made[-1])
