@@ -1,7 +1,7 @@
 """The commands that ask the planner a question, and the one that draws its answers."""
 
-import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import kvplan
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kvplan.planner.scenario import Scenario
 
 SUFFIXES = ("json", "html", "csv", "png", "svg")
+_LONGEST_LABEL = 28
 _TITLES = {"recommend": "Searching", "check": "Checking", "simulate": "Simulating"}
 
 
@@ -150,10 +151,13 @@ def _run_to_plot(source: str | None, given: Given) -> "Answer":
 
 
 def _labels(sources: Sequence[str]) -> list[str]:
-    names = [os.path.splitext(os.path.basename(source))[0] for source in sources]
-    if len(set(names)) == len(names):
-        return names
-    return list(sources) if len(set(sources)) == len(sources) else ["first", "second"]
+    """Short enough for a legend: the files' names, or else their folders'."""
+    paths = [Path(source) for source in sources]
+    for names in ([path.stem for path in paths], [path.parent.name for path in paths]):
+        labels = [name[-_LONGEST_LABEL:].lstrip("_") for name in names]
+        if all(labels) and len(set(labels)) == len(labels):
+            return labels
+    return ["first", "second"]
 
 
 _FILES = "Write a file, its type by suffix: .json, .html, .csv, .png or .svg. Repeatable."

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 from kvplan._errors import InputError
@@ -11,6 +11,7 @@ from kvplan._units import MIB
 from kvplan.planner.answer import FORMAT_VERSION, Answer
 
 MAX_SAVED_BYTES = 256 * MIB
+_MAY_BE_ZERO = ("intermediate_size", "max_output_tokens")
 _HOW_TO_SAVE = "Save one with `planner recommend -o plan.json`; `check` and `simulate` take -o too."
 
 
@@ -89,9 +90,16 @@ def _bounded(text: str) -> int:
 
 
 def _inconsistency(answer: Answer) -> str | None:
-    """What the types cannot say, and a report relies on."""
+    """What the types cannot say, and reports and checks rely on."""
     if not answer.servers and answer.verdict != "wont-start":
         return "it has no server"
+    for record in (answer.setup.model, answer.setup.gpu, answer.limits, *answer.servers):
+        for field in fields(record):
+            value, is_needed = getattr(record, field.name), field.default is MISSING
+            if type(value) in (int, float) and (
+                value < 0 or (value == 0 and is_needed and field.name not in _MAY_BE_ZERO)
+            ):
+                return f"{field.name} cannot be {value}"
     for series in (*answer.timeline, *(answer.fix.timeline if answer.fix else ())):
         if len(series.time_s) != len(series.values):
             return (

@@ -73,6 +73,7 @@ def test_a_plan_redirected_on_windows_is_the_same_plan(tmp_path, encoding):
         ({"verdict": "fine"}, r"\$\.verdict"),
         ({"candidates": float("nan")}, "not a finite number"),
         ({"candidates": 10**400}, "too large"),
+        ({"limits": {"max_input_tokens": -5, "max_output_tokens": 1}}, "max_input_tokens cannot be -5"),
         ({"servers": []}, "no server"),
     ],
 )

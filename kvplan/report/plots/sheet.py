@@ -96,7 +96,7 @@ def _header(figure: Figure, answers: Sequence[Answer], runs: Sequence[RunView]) 
     for position, (answer, run, colour) in enumerate(zip(answers, runs, run_colours(runs), strict=False)):
         top, left = 0.45 + position * (2 * LINE_HEIGHT + 0.08), TEXT_LEFT
         if len(answers) > 1:
-            left = _write(figure, left, top, f"{run.label[-30:]}:", 11, colour, "bold") + 0.1
+            left = _write(figure, left, top, f"{run.label}:", 11, colour, "bold") + 0.1
         name = wording.VERDICT_NAMES[answer.verdict]
         left = _write(
             figure, left, top, name, 14 if len(answers) == 1 else 11, VERDICT_COLOURS[answer.verdict], "bold"

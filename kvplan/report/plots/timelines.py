@@ -89,6 +89,11 @@ def _shown_seconds(runs: Sequence[RunView]) -> float:
 def _finish(view: _View, draw: Callable[[Axes, str], None], title: str, axes: Axes) -> None:
     draw(axes, title)
     time_axis(axes, view.end_s)
+    if (whole_s := max(run.end_s for run in view.runs)) > 1.01 * view.end_s:
+        where: dict[str, Any] = {"xycoords": "axes fraction", "textcoords": "offset points", "ha": "right"}
+        axes.annotate(
+            f"continues to {format_seconds(whole_s)}", (1, 0), (0, -24), size=7, color=MUTED, **where
+        )
     legend_above(axes)
 
 
