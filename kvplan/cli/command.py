@@ -87,7 +87,9 @@ def _callback(command: Command) -> Callable[..., None]:
         raise typer.Exit(command.handler(given))
 
     context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
-    callback.__signature__ = inspect.Signature([context, *map(_parameter, command.options)])  # type: ignore[attr-defined]
+    parameters = [context, *map(_parameter, command.options)]
+    callback.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    callback.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     callback.__doc__ = command.handler.__doc__
     return callback
 
@@ -104,16 +106,17 @@ def _parse(options: Iterable[Option], texts: dict[str, Any]) -> Given:
 
 
 def _parameter(option: Option) -> inspect.Parameter:
-    annotation: Any = bool if not option.metavar else list[str] | None if option.repeats else str | None
+    annotation: Any = bool if not option.metavar else list[str] if option.repeats else str | None
     choices = option.choices
     shared: dict[str, Any] = {
         "metavar": option.metavar or None,
         "autocompletion": (lambda: list(choices())) if choices else None,
     }
+    absent: object = False if not option.metavar else [] if option.repeats else None
     if option.flags:
-        default = typer.Option(None if option.metavar else False, *option.flags.split(), **shared)
+        default = typer.Option(absent, *option.flags.split(), **shared)
     else:
-        default = typer.Argument(None, **shared)
+        default = typer.Argument(absent, **shared)
     default.help = option.help
     return inspect.Parameter(
         option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation

@@ -93,7 +93,8 @@ def _inconsistency(answer: Answer) -> str | None:
     """What the types cannot say, and reports and checks rely on."""
     if not answer.servers and answer.verdict != "wont-start":
         return "it has no server"
-    for record in (answer.setup.model, answer.setup.gpu, answer.limits, *answer.servers):
+    records: tuple[Any, ...] = (answer.setup.model, answer.setup.gpu, answer.limits, *answer.servers)
+    for record in records:
         for field in fields(record):
             value, is_needed = getattr(record, field.name), field.default is MISSING
             if type(value) in (int, float) and (

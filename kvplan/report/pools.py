@@ -1,7 +1,7 @@
 """What the pools are called, and how full each one got and can get."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvplan.planner.answer import Answer, Bound
 from kvplan.report.text import format_amount, format_share
@@ -36,6 +36,7 @@ class PoolRow:
     bound: Bound | None
     exact: bool
     is_main: bool = True  # the pool as a whole, and not a further condition on it
+    worst_case: int | None = None
 
     @property
     def is_incidental(self) -> bool:
@@ -44,7 +45,7 @@ class PoolRow:
 
     @property
     def demand(self) -> int:
-        return self.bound.worst_case if self.bound else self.peak or 0
+        return (self.peak or 0) if self.worst_case is None else self.worst_case
 
     @property
     def status(self) -> str:
@@ -82,9 +83,8 @@ def pool_rows(answer: Answer) -> list[PoolRow]:
         label = POOL_NAMES[bound.pool] if is_main else bound.label
         # A bound counts on the least that an estimated pool can be, which the run may pass.
         capacity = max(bound.capacity, series.capacity or 0) if series else bound.capacity
-        rows.append(
-            PoolRow(bound.role, label, bound.unit, capacity, _peak(series), bound, bound.exact, is_main)
-        )
+        row = PoolRow(bound.role, label, bound.unit, capacity, _peak(series), bound, bound.exact, is_main)
+        rows.append(replace(row, worst_case=_best_estimate(answer, bound) if is_main else bound.worst_case))
         bounded |= {(bound.role, bound.pool)} if is_main else set()
     for series in pools:
         if (series.role, series.name) not in bounded:
@@ -93,6 +93,13 @@ def pool_rows(answer: Answer) -> list[PoolRow]:
                 PoolRow(series.role, label, series.unit, series.capacity or 0, _peak(series), None, exact)
             )
     return sorted(rows, key=lambda row: (row.role == "decode", not row.is_main))
+
+
+def _best_estimate(answer: Answer, bound: Bound) -> int:
+    """The bound on GPU memory includes the estimates' margin. Here the margin shows as headroom."""
+    budgets = (server.memory.gpu_bytes for server in answer.servers if server.role == bound.role)
+    budget = next(budgets, None) if bound.pool == "gpu_bytes" else None
+    return sum(budget.values()) if budget else bound.worst_case
 
 
 def _is_exact(series: Series, bounds: Sequence[Bound]) -> bool:

@@ -101,7 +101,7 @@ def _pool_table(screen: Screen, title: str, rows: list[PoolRow]) -> None:
     if any(row.peak is not None for row in rows):
         columns["this run"] = [row.amount(row.peak) for row in rows]
     if any(row.bound for row in rows):
-        columns["worst case"] = [row.amount(row.bound.worst_case if row.bound else None) for row in rows]
+        columns["worst case"] = [row.amount(row.worst_case) for row in rows]
     columns["capacity"] = [row.amount(row.capacity) for row in rows]
     columns["headroom"] = [(row.status or row.headroom, TONE_STYLES[row.tone]) for row in rows]
     columns[""] = [("exact" if row.exact else "estimated", "dim") for row in rows]
@@ -146,10 +146,15 @@ def _fix(screen: Screen, answer: Answer, fix: Fix) -> None:
 
 
 def _reasons(screen: Screen, servers: Sequence[ServerPlan]) -> None:
+    """What two servers have in common is said once."""
+    common = dict(servers[0].reasons.items() & servers[-1].reasons.items()) if len(servers) > 1 else {}
     for server in servers:
-        if server.reasons:
+        if own := {flag: reason for flag, reason in server.reasons.items() if flag not in common}:
             screen.heading(wording.reasons_title(server))
-            screen.definitions(server.reasons)
+            screen.definitions(own)
+    if common:
+        screen.heading("Why these flags on both")
+        screen.definitions({flag: reason for flag, reason in servers[0].reasons.items() if flag in common})
 
 
 def _runners_up(screen: Screen, answer: Answer) -> None:
