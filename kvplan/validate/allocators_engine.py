@@ -75,6 +75,8 @@ def _run(job: dict[str, Any], engine_python: AnyPath) -> dict[str, Any] | str:
         except subprocess.TimeoutExpired:
             return f"SGLang's allocator did not finish in {_TIMEOUT_S} s"
         if not (folder / "outcome.json").exists():
+            if done.returncode < 0:
+                return f"SGLang's allocator was ended by signal {-done.returncode}"
             last_line = "".join(done.stderr.decode(errors="replace").strip().splitlines()[-1:])
             return f"SGLang's allocator did not run without a GPU: {last_line}"
         outcome: dict[str, Any] = json.loads((folder / "outcome.json").read_text())

@@ -25,6 +25,10 @@ class Engine:
         self.size = page_size
         self.pages: dict[int, int] = {}  # ours to the engine's
         self.in_use: set[int] = set()
+        module = sys.modules[kind.__module__]
+        for kernel in ("alloc_extend_kernel", "alloc_decode_kernel"):
+            if hasattr(module, kernel):
+                setattr(module, kernel, _PaddedKernel(getattr(module, kernel), self))
 
     def grow(
         self, kind: str, before: list[int], after: list[int], lasts: list[int], ours: list[int] | None
@@ -63,6 +67,25 @@ class Engine:
         self.in_use.difference_update(pages)
         self.allocator.free(self.torch.tensor(pages, dtype=self.torch.int64) * self.size)
         return ""
+
+
+class _PaddedKernel:
+    """Older releases launch first and count afterwards, so a call that they refuse reads past the free list.
+
+    A GPU survives that. Triton's interpreter does not, and is given a longer copy of the list.
+    """
+
+    def __init__(self, kernel: Any, engine: Engine) -> None:
+        self._kernel, self._engine = kernel, engine
+
+    def __getitem__(self, grid: Any) -> Any:
+        def launch(*arguments: Any, **options: Any) -> Any:
+            allocator = self._engine.allocator
+            free = allocator.free_pages
+            padded = self._engine.torch.cat([free, free.new_zeros(2 * allocator.num_pages + grid[0])])
+            return self._kernel[grid](*(padded if value is free else value for value in arguments), **options)
+
+        return launch
 
 
 def _call(function: Any, **offered: Any) -> Any:
