@@ -132,5 +132,5 @@ class Answer:
     candidates: int = 0  # how many configurations were weighed
     notes: tuple[str, ...] = ()  # findings and advice, most important first
     conditions: tuple[str, ...] = ()  # what the verdict rests on besides the limits
-    warnings: tuple[str, ...] = ()  # about the input
+    warnings: tuple[str, ...] = ()  # about the input, and targets that were missed
     timeline: tuple[Series, ...] = ()

@@ -119,9 +119,7 @@ def ask(scenario: Scenario, default_launch: bool = False) -> Question:
         gpu.host_ram_mib * MIB if scenario.host_ram is None else parse_bytes(scenario.host_ram, "--host-ram")
     )
     platform = Platform(model, gpu, release, host_ram, _profile(scenario))
-    servers = [
-        replace(flags, model_path=flags.model_path or scenario.model or model.name) for flags in servers
-    ]
+    servers = [replace(flags, model_path=flags.model_path or model.name) for flags in servers]
     launched = _counted(scenario, launches, servers)
     sample = _note_sessions_only(build_traffic(scenario.workload, FEWEST_REQUESTS))
 

@@ -101,7 +101,7 @@ def test_a_tpot_target_is_met_by_giving_up_throughput():
 
 def test_a_target_out_of_reach_is_named_with_the_nearest_plan():
     answer = recommend(replace(SMALL, tpot_ms=0.1, workload=replace(CHAT, requests=32)), workers=1)
-    assert "The binding limit is TPOT" in answer.notes[0]
+    assert "The binding limit is TPOT" in answer.warnings[0]
     assert answer.servers[0].memory.max_running_requests <= 2
 
 
@@ -110,7 +110,9 @@ def test_a_rate_without_gpus_finds_the_fewest():
     answer = recommend(scenario, workers=1)
     assert answer.setup.gpus > 1
     assert not answer.metrics.overloaded
-    assert "carries this load" in recommend(replace(scenario, gpus=answer.setup.gpus - 1), workers=1).notes[0]
+    assert (
+        "carries this load" in recommend(replace(scenario, gpus=answer.setup.gpus - 1), workers=1).warnings[0]
+    )
 
 
 def test_a_model_that_does_not_fit_is_told_how_many_gpus_it_needs():

@@ -24,14 +24,11 @@ def fraction_advice(question: Question, launched: Launched, fixed: Launched | No
             way = "down" if now > alone[-1] else "up"
             yield f"{flag} must go {way} from {now:g} if nothing else changes: {_span(alone)} is safe."
         elif fixed and (beside := _safe_fractions(question, fixed, tier)):
-            way = (
-                "must go down"
-                if now > beside[-1] + 0.01
-                else "must go up"
-                if now < beside[0] - 0.01
-                else "can stay"
-            )
-            yield f"No {flag} is safe alone. With the fix's other flags it {way}: {_span(beside)} is safe."
+            if beside[0] - 0.01 <= now <= beside[-1] + 0.01:
+                yield f"{flag} can stay at {now:g}: with the fix, {_span(beside)} is safe."
+            else:
+                way = "down" if now > beside[-1] else "up"
+                yield f"{flag} must go {way} from {now:g}: with the fix's other flags, {_span(beside)} is safe."
 
 
 def _safe_fractions(question: Question, launched: Launched, tier: int) -> list[float]:

@@ -9,7 +9,7 @@ from kvplan.planner.question import DEFAULT_GPUS, Launched, Question, ask
 from kvplan.planner.scenario import Scenario
 from kvplan.planner.search.climb import Climber
 from kvplan.planner.search.executors import mapper
-from kvplan.planner.search.findings import findings, label
+from kvplan.planner.search.findings import findings, label, missed_targets
 from kvplan.planner.search.nearest import nothing_is_safe
 from kvplan.planner.search.plans import fewest_gpus, finals, plans_on, ranked, smallest_server
 from kvplan.planner.search.reasons import reasons
@@ -41,13 +41,14 @@ def recommend(
             return nothing_is_safe(question, gpus)
         leaders = finals(climber, trials)
         answer, chosen = _confirmed(question, leaders)
-        notes = findings(climber, chosen, leaders, gpus, answer.metrics)
+        notes = findings(climber, chosen, leaders, gpus)
     return replace(
         answer,
         setup=replace(answer.setup, gpus=gpus),
         assumed=answer.assumed | ({"gpus": gpus} if scenario.gpus is None else {}),
         alternatives=_alternatives(question, leaders, trials),
         candidates=climber.weighed,
+        warnings=(*missed_targets(climber, chosen, gpus, answer.metrics), *answer.warnings),
         notes=(*notes, *answer.notes),
     )
 

@@ -36,9 +36,12 @@ def _tier_label(tier: Tier) -> str:
     return " ".join(words)
 
 
-def findings(climber: Climber, chosen: Trial, leaders: list[Trial], gpus: int, metrics: Metrics) -> list[str]:
+def findings(climber: Climber, chosen: Trial, leaders: list[Trial], gpus: int) -> list[str]:
     question, tiers = climber.question, chosen.deployment.tiers
-    notes = [*_targets(climber, chosen, gpus, metrics), *_retraction(chosen, leaders)]
+    notes = list(_retraction(chosen, leaders))
+    if question.scenario.gpus is None and question.scenario.workload.rate and chosen.miss <= 1:
+        share = climber.bench.offered_tok_s / chosen.output_tok_s
+        notes.insert(0, f"The fewest GPUs found for this rate are {gpus}, which it loads to {share:.0%}.")
     if question.scenario.host_ratio and len(tiers) == 1:
         notes += _host_ratio(climber, tiers[0].server)
     if (used := gpus_of(launched_of(chosen.deployment))) < gpus:
@@ -46,25 +49,28 @@ def findings(climber: Climber, chosen: Trial, leaders: list[Trial], gpus: int, m
     return notes + list(_bounded_indexer(question, tiers[0].server))
 
 
-def _targets(climber: Climber, chosen: Trial, gpus: int, metrics: Metrics) -> Iterator[str]:
+def missed_targets(climber: Climber, chosen: Trial, gpus: int, metrics: Metrics) -> Iterator[str]:
+    hardware = f"{gpus} x {climber.question.platform.gpu.name}"
     scenario, offered = climber.question.scenario, climber.bench.offered_tok_s
     if offered and chosen.output_tok_s:
         share = offered / chosen.output_tok_s
         if share > UTILISATION:
-            more = " Leave out --gpus to find how many it needs." if scenario.workload.rate else ""
+            more = (
+                " Leave out --gpus to find how many it needs."
+                if scenario.workload.rate and scenario.gpus
+                else ""
+            )
             yield (
-                f"No plan on {gpus} GPUs carries this load comfortably: it is {share:.0%} of what"
+                f"No plan on {hardware} carries this load comfortably: it is {share:.0%} of what"
                 f" this one, the fastest, serves ({chosen.output_tok_s:,.0f} tok/s).{more}"
             )
-        elif scenario.gpus is None and scenario.workload.rate:
-            yield f"{gpus} GPUs are the fewest found for this rate, which loads them to {share:.0%}."
     for name, target, latency in (
         ("TTFT", scenario.ttft_ms, metrics.ttft_ms),
         ("TPOT", scenario.tpot_ms, metrics.tpot_ms),
     ):
         if target and typical_ms(latency) > target:
             yield (
-                f"No plan on {gpus} GPUs meets the targets. The binding limit is {name}: this plan, the"
+                f"No plan on {hardware} meets the targets. The binding limit is {name}: this plan, the"
                 f" nearest, gives {typical_ms(latency):,.1f} ms against the {target:,g} ms asked for."
             )
 

@@ -32,7 +32,10 @@ def nothing_is_safe(question: Question, gpus: int) -> Answer:
     answer = to_answer("recommend", question, judgement)
     binding = max(broken(judgement.bounds, question.scenario.no_retraction), key=_overload, default=None)
     limit = f" The binding limit is {binding.label}: {_amounts(binding)}." if binding else ""
-    notes = [f"No flags are safe on {gpus} GPUs; this is the nearest plan.{limit}", *enough]
+    notes = [
+        f"No flags are safe on {gpus} x {question.platform.gpu.name}; this is the nearest plan.{limit}",
+        *enough,
+    ]
     notes += _other_ways(question, gpus)
     notes += [f"A client-side limit helps: there are safe flags for {phrase}." for phrase, _ in narrower]
     return replace(answer, setup=replace(answer.setup, gpus=gpus), notes=(*notes, *answer.notes))
@@ -84,7 +87,7 @@ def _cannot_start(question: Question, gpus: int) -> Answer:
     except WontStartError as error:
         return wont_start_answer("recommend", question, launched, error.failure)
     answer = to_answer("recommend", question, judge(question, deployment, question.traffic(deployment)))
-    note = f"No flags are safe on {gpus} GPUs; these are SGLang's defaults. The binding limit is GPU memory."
+    note = f"No flags are safe on {gpus} x {question.platform.gpu.name}; these are SGLang's defaults. The binding limit is GPU memory."
     return replace(answer, notes=(note, *answer.notes))
 
 
