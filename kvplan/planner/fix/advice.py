@@ -28,7 +28,7 @@ def fraction_advice(question: Question, launched: Launched, fixed: Launched | No
                 yield f"{flag} can stay at {now:g}: with the fix, {_span(beside)} is safe."
             else:
                 way = "down" if now > beside[-1] else "up"
-                yield f"{flag} must go {way} from {now:g}: with the fix's other flags, {_span(beside)} is safe."
+                yield f"{flag} must go {way} from {now:g}: with the other changes, {_span(beside)} is safe."
 
 
 def _safe_fractions(question: Question, launched: Launched, tier: int) -> list[float]:

@@ -87,7 +87,8 @@ def _cannot_start(question: Question, gpus: int) -> Answer:
     except WontStartError as error:
         return wont_start_answer("recommend", question, launched, error.failure)
     answer = to_answer("recommend", question, judge(question, deployment, question.traffic(deployment)))
-    note = f"No flags are safe on {gpus} x {question.platform.gpu.name}; these are SGLang's defaults. The binding limit is GPU memory."
+    note = f"No flags are safe on {gpus} x {question.platform.gpu.name}; these are SGLang's defaults."
+    note += " The binding limit is GPU memory."
     return replace(answer, notes=(note, *answer.notes))
 
 
