@@ -53,12 +53,16 @@ def test_refused_prompts_are_counted_together():
     assert "exceeds the maximum allowed length" in failure.message
 
 
-@pytest.mark.parametrize(
-    ("flags", "pool"), [({"context_length": 8192}, None), ({"max_total_tokens": 8192}, "kv_pages")]
-)
-def test_an_output_cut_short_is_a_lost_request(flags, pool):
-    failure = only_failure(unified(**flags), listed([request(6000, 4000)]))
-    assert (failure.kind, failure.pool) == ("abort", pool)
+def test_an_output_cut_short_by_the_pool_is_a_lost_request():
+    failure = only_failure(unified(release="0.5.10", max_total_tokens=8192), listed([request(6000, 4000)]))
+    assert (failure.kind, failure.pool) == ("abort", "kv_pages")
+    assert "cut short" in failure.message
+
+
+def test_a_session_that_outgrows_the_context_is_cut_short():
+    turns = [request(3000, 2000, session=0)] * 2
+    failure = only_failure(unified(context_length=8192, enable_streaming_session=True), listed(turns))
+    assert (failure.kind, failure.pool) == ("abort", None)
     assert "cut short" in failure.message
 
 
