@@ -29,7 +29,8 @@ _ALL: Final = _HISPARSE | {"unified hisparse", "extra_slots", "speculation", "at
 # By the first release that each is for.
 DRIVERS: Final = {
     "0.4.4.post1": DriverInfo("driver_0_4_4", "0.4.4.post1.txt", _BASIC),
-    "0.5.9": DriverInfo("driver_0_5_10", "0.5.10.txt", _PD),
+    # Its decode server spends a pass on joining requests, which a recording has no mode for.
+    "0.5.9": DriverInfo("driver_0_5_10", "0.5.10.txt", _PD - {"decode"}),
     "0.5.10": DriverInfo("driver_0_5_10", "0.5.10.txt", _HISPARSE | {"session_logprob_leak"}),
     "0.5.11": DriverInfo("driver_0_5_10", "0.5.10.txt", _HISPARSE),
     # These two set HiSparse up only on CUDA.
