@@ -8,6 +8,7 @@ from kvplan.spec.model import Model, WeightGroup
 
 _MLA_INPUTS: tuple[WeightGroup, ...] = ("attention_in", "kv_b")
 _ATTENTION: tuple[WeightGroup, ...] = (*_MLA_INPUTS, "attention_out", "indexer")
+_ALL_BUT_EXPERTS: tuple[WeightGroup, ...] = (*_ATTENTION, "dense_mlp", "shared_experts", "mtp")
 
 
 def _named(model: Model, *names: str, **changes: Any) -> list[Model]:
@@ -85,6 +86,7 @@ _GLM5 = replace(
 )
 _GLM51 = replace(_GLM5, name="zai-org/GLM-5.1")
 _GLM52 = replace(_GLM5, name="zai-org/GLM-5.2", context_length=1048576, indexer_layers=21)
+_GLM53 = replace(_GLM52, name="zai-org/GLM-5.3")
 _FLASH = replace(
     _GLM52, name="zai-org/GLM-5.3-Flash", architecture="Glm5NextForConditionalGeneration",
     weight_format="fp8", scale_block=128, unquantized=("kv_b", "indexer", "linear_attention"),
@@ -122,21 +124,23 @@ PRESETS: tuple[Model, ...] = (
             "deepseek-ai/DeepSeek-V3.1-Terminus", "deepseek-ai/DeepSeek-R1", "deepseek-ai/DeepSeek-R1-0528"),
     *_nvfp4(_V3, "nvidia/DeepSeek-R1-0528-NVFP4", *_MLA_INPUTS, "attention_out", "mtp"),
     *_nvfp4(_V3, "nvidia/DeepSeek-R1-0528-NVFP4-v2", *_MLA_INPUTS, "mtp"),
+    *_nvfp4(_V3, "nvidia/DeepSeek-V3.1-NVFP4", *_MLA_INPUTS, "mtp"),
     _V32,
     *_named(_V32, "deepseek-ai/DeepSeek-V3.2-Exp", "deepseek-ai/DeepSeek-V3.2-Speciale"),
     *_nvfp4(_V32, "nvidia/DeepSeek-V3.2-NVFP4", *_MLA_INPUTS, "indexer", "mtp"),
     _GLM5, *_fp8(_GLM5), *_nvfp4(_GLM5, "nvidia/GLM-5-NVFP4", *_ATTENTION, "mtp"),
-    _GLM51, *_fp8(_GLM51),
+    _GLM51, *_fp8(_GLM51), *_nvfp4(_GLM51, "nvidia/GLM-5.1-NVFP4", *_ALL_BUT_EXPERTS),
     _GLM52, *_fp8(_GLM52), *_w4afp8(_GLM52, "PhalaCloud/GLM-5.2-W4AFP8"),
-    *_nvfp4(_GLM52, "nvidia/GLM-5.2-NVFP4", *_ATTENTION, "dense_mlp", "shared_experts", "mtp"),
+    *_nvfp4(_GLM52, "nvidia/GLM-5.2-NVFP4", *_ALL_BUT_EXPERTS),
+    _GLM53, *_fp8(_GLM53), *_nvfp4(_GLM53, "nvidia/GLM-5.3-NVFP4", *_ALL_BUT_EXPERTS),
     _FLASH,
     *_nvfp4(_FLASH, "nvidia/GLM-5.3-Flash-NVFP4", *_ATTENTION, "linear_attention", "shared_experts"),
     _KIMI, *_named(_KIMI, "moonshotai/Kimi-K2-Instruct-0905", context_length=262144),
     *_LLAMAS,
     *(replace(llama, name=llama.name.removesuffix("-Instruct")) for llama in _LLAMAS[:3]),
-    *(replace(llama, name=f"{llama.name.replace('meta-llama', 'nvidia')}-FP8", weight_format="fp8",
-              kv_cache_fp8=True) for llama in _LLAMAS),
+    replace(_LLAMAS[1], name="nvidia/Llama-3.1-70B-Instruct-FP8", weight_format="fp8", kv_cache_fp8=True),
     *(model for qwen in _QWENS for model in (qwen, *_fp8(qwen))),
+    *_nvfp4(_QWEN_MOES[1], "nvidia/Qwen3-235B-A22B-NVFP4"),
     _qwen("Qwen3-VL-8B-Instruct", 36, 4096, 12288, heads=32, architecture="Qwen3VLForConditionalGeneration",
           context_length=262144, multimodal=True, vision_layers=27, vision_hidden_size=1152,
           vision_block_parameters=411_070_464, vision_other_parameters=164_855_808),
