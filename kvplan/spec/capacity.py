@@ -7,6 +7,8 @@ from kvplan.spec.releases import Release
 from kvplan.spec.settings import Settings
 
 _FEW_ROWS = 32  # a decode server this small gets twice as many rows again for transfers
+_EAGLES = ("EAGLE", "EAGLE3", "NEXTN")
+_LEAST_SWAP_SCRATCH = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +92,28 @@ def max_request_tokens(settings: Settings, release: Release, capacity: Capacity)
     return limit if release.request_may_fill_the_pool else limit - 1
 
 
-def max_input_tokens(settings: Settings, capacity: Capacity) -> int:
-    """SGLang's `max_req_input_len`: a prompt this long or longer is refused."""
-    return min(settings.context_length, capacity.max_total_num_tokens) - 6
+def max_input_tokens(settings: Settings, release: Release, capacity: Capacity) -> int:
+    """SGLang's `max_req_input_len`. Before 1.0.1 a prompt must be shorter; since, it may be this long."""
+    drafts = reserved_draft_tokens(settings) if release.prompt_limit_leaves_room_for_drafts else 0
+    return min(settings.context_length, capacity.max_total_num_tokens) - 6 - drafts
+
+
+def drafts_with_eagle(settings: Settings) -> bool:
+    return settings.speculation is not None and settings.speculation.algorithm in _EAGLES
+
+
+def reserved_draft_tokens(settings: Settings) -> int:
+    """EAGLE keeps its drafts in a request's output slots. Mirrors `compute_num_reserved_tokens`."""
+    speculation = settings.speculation
+    if speculation is None or not drafts_with_eagle(settings):
+        return 0
+    return max(speculation.num_steps * speculation.eagle_topk, speculation.num_draft_tokens)
+
+
+def swap_scratch_tokens(settings: Settings) -> int:
+    """Device slots of each HiSparse request for its draft tokens' top-k. Mirrors `scratch_capacity`."""
+    hisparse, speculation = settings.hisparse, settings.speculation
+    if hisparse is None or speculation is None:
+        return 0
+    swapped = speculation.num_draft_tokens * hisparse.top_k
+    return min(swapped, max(_LEAST_SWAP_SCRATCH, swapped - hisparse.device_buffer_size))

@@ -3,7 +3,14 @@
 from typing import NamedTuple
 
 from kvplan._units import ceil_div, round_down
-from kvplan.spec.capacity import Capacity, decode_ahead, extra_rows, requested_rows, state_slots_per_request
+from kvplan.spec.capacity import (
+    Capacity,
+    decode_ahead,
+    extra_rows,
+    requested_rows,
+    state_slots_per_request,
+    swap_scratch_tokens,
+)
 from kvplan.spec.model import Model
 from kvplan.spec.releases import Release
 from kvplan.spec.settings import Settings
@@ -124,17 +131,30 @@ def request_table_bytes(settings: Settings, release: Release, capacity: Capacity
     )
 
 
-def hisparse_table_bytes(model: Model, settings: Settings, capacity: Capacity) -> int:
+def hisparse_table_bytes(model: Model, settings: Settings, release: Release, capacity: Capacity) -> int:
     """Where each token is on the host and on the device. Mirrors `HiSparseCoordinator.__init__`."""
     if settings.hisparse is None:
         return 0
-    buffer = settings.hisparse.device_buffer_size
-    padded = buffer + settings.page_size
-    per_row = 8 * (
-        settings.context_length + settings.page_size + padded + model.index_topk
-    ) + model.kv_layers * (8 * padded + 2 * buffer)
+    buffer, rows = settings.hisparse.device_buffer_size, capacity.table_rows + 1
+    padded, top_k = buffer + settings.page_size, settings.hisparse.top_k
+    per_row = 8 * (settings.context_length + settings.page_size + padded + top_k)
+    per_row += model.kv_layers * (8 * padded + 2 * buffer)
+    drafts = swapped_draft_tokens(settings, release)
+    if drafts:  # `HiSparseSpecSwapManager`: in each layer a two-way hash table, a policy, and the scratch
+        hash_slots = 1 << (2 * buffer - 1).bit_length()
+        per_row += model.kv_layers * (16 * hash_slots + 4 * buffer + 4 * swap_scratch_tokens(settings))
+        per_row += 4 * max(4 * rows, 5 * drafts * top_k) + 4 * drafts * top_k
+    if release.hisparse_prefetches_shared_topk and model.indexer_layers < model.kv_layers:
+        per_row += 12 * max(drafts, 1) * top_k
     logical_tokens = settings.hisparse.host_to_device_ratio * capacity.max_total_num_tokens
-    return (capacity.table_rows + 1) * per_row + 8 * logical_tokens
+    return rows * per_row + 8 * logical_tokens
+
+
+def swapped_draft_tokens(settings: Settings, release: Release) -> int:
+    """The draft tokens whose top-k HiSparse swaps in together; 0 where it has no such path."""
+    if settings.hisparse is None or settings.speculation is None or not release.hisparse_most_draft_tokens:
+        return 0
+    return settings.speculation.num_draft_tokens
 
 
 def host_pool_tokens(settings: Settings, release: Release, cell: Cell, pool_tokens: int) -> int:

@@ -7,7 +7,7 @@ from kvplan.spec.capacity import Capacity
 from kvplan.spec.failure import WontStartError
 from kvplan.spec.model import Model
 from kvplan.spec.overheads import context_bytes, device_bytes
-from kvplan.spec.pools import Split
+from kvplan.spec.pools import Split, swapped_draft_tokens
 from kvplan.spec.releases import Release
 from kvplan.spec.server import Memory, Platform
 from kvplan.spec.settings import Settings
@@ -128,6 +128,25 @@ def check_capacity(settings: Settings, release: Release, capacity: Capacity, hos
         f"No scheduler gets a request row. Raise --max-running-requests to at least {settings.attn_dp_size}, "
         "and --max-total-tokens to at least 2.",
     )
+
+
+def check_draft_swap(settings: Settings, release: Release, capacity: Capacity) -> None:
+    """The limits of the kernel that swaps in the top-k of several draft tokens at once."""
+    drafts, most = swapped_draft_tokens(settings, release), release.hisparse_most_draft_tokens
+    if settings.hisparse is None or not drafts:
+        return
+    if not 2 <= drafts <= most:
+        raise WontStartError(
+            f"ValueError: HiSparse spec swap requires 2-{most} draft tokens and top_k >= 1024.",
+            None,
+            f"These flags draft {drafts} tokens. Use --speculative-num-steps {most - 1} or fewer.",
+        )
+    if capacity.table_rows >= settings.hisparse.device_buffer_size:
+        raise WontStartError(
+            "ValueError: HiSparse spec request capacity must not exceed device_buffer_size.",
+            "request_rows",
+            f"A scheduler has {capacity.table_rows:,} request rows. Lower --max-running-requests.",
+        )
 
 
 def check_memory(settings: Settings, platform: Platform, memory: Memory, ranks: int) -> None:

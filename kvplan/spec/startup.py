@@ -52,6 +52,7 @@ def size_server(flags: Flags, settings: Settings, platform: Platform) -> Server:
     capacity = capacity_for(settings, release, split.pool_tokens, split.state_slots)
     host_tokens = pools.host_pool_tokens(settings, release, cell, capacity.max_total_num_tokens)
     refusals.check_capacity(settings, release, capacity, host_tokens)
+    refusals.check_draft_swap(settings, release, capacity)
 
     tensors = activations_of(model, platform.gpu, release, settings)
     parts = loaded | _pool_bytes(settings, platform, cell, capacity) | {"state_pool": split.state_bytes}
@@ -117,7 +118,7 @@ def _pool_bytes(
         "index_k": logical_slots * cell.index_k,
         "draft_kv_pool": logical_slots * cell.draft,
         "request_table": pools.request_table_bytes(settings, platform.release, capacity),
-        "hisparse_tables": pools.hisparse_table_bytes(platform.model, settings, capacity),
+        "hisparse_tables": pools.hisparse_table_bytes(platform.model, settings, platform.release, capacity),
     }
 
 

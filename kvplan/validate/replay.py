@@ -87,7 +87,7 @@ def _field_difference(path: str, expected: Any, actual: Any) -> Difference | Non
 class _Replay:
     def __init__(self, clients: Clients, leaps: bool) -> None:
         self.clients, self.scheduler, self.leaps = clients, clients.scheduler, leaps
-        self.scheduler.keeps_peaks = True
+        self.scheduler.keeps_peaks = self.scheduler.replays = True
         self.extra_columns = self._extra_columns()
         self.steps: dict[str, list[Any]] = {name: [] for name in (*_COLUMNS, *self.extra_columns)}
         self.retractions = self.evicted = 0  # those already written down

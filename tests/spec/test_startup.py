@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from kvplan._units import GIB, MIB
+from kvplan.spec.capacity import max_input_tokens
 from kvplan.spec.failure import WontStartError
 from kvplan.spec.flags import HiSparse, Speculation
 from kvplan.spec.models import find_model
@@ -185,3 +186,32 @@ def test_a_calibrated_pool_is_more_certain():
         return memory.estimated_pool_tokens - memory.certain_pool_tokens
 
     assert 0 < doubt(Profile(free_at_start_offset_bytes=MIB, weights_scale=1.001)) < doubt(Profile()) / 4
+
+
+@pytest.mark.parametrize(
+    ("release", "speculation", "tokens"),
+    [("1.0.1", Speculation(), 8182), ("1.0.1", Speculation("NGRAM"), 8186), ("0.5.23", Speculation(), 8186)],
+)
+def test_the_prompt_limit_leaves_room_for_eagles_drafts(release, speculation, tokens):
+    server = started(release=release, context_length=8192, speculation=speculation)
+    assert max_input_tokens(server.settings, server.platform.release, server.capacity) == tokens
+
+
+def test_hisparse_keeps_more_tables_for_draft_tokens():
+    def table_bytes(release, speculation):
+        flags = {"hisparse": HiSparse(2), "max_total_tokens": 100_000, "mem_fraction_static": 0.8, **HISPARSE}
+        return started(release=release, speculation=speculation, **flags).memory.gpu_bytes["hisparse_tables"]
+
+    # The shapes of `HiSparseSpecSwapManager`, for 61 layers, 65 rows, a buffer of 4,096 and 4 draft tokens.
+    tensors = 8 * 61 * 65 * 2 * 8192 + 4 * (61 * 66 * 4096 + 66 * 40960 + 61 * 65 * 4096 + 65 * 4 * 2048)
+    added = table_bytes("1.0.1", Speculation()) - table_bytes("1.0.1", None)
+    assert added == pytest.approx(tensors, rel=0.002)
+    assert table_bytes("0.5.21", Speculation()) == table_bytes("0.5.21", None)
+
+
+def test_hisparse_limits_drafts_and_rows():
+    flags = {"hisparse": HiSparse(2), "mem_fraction_static": 0.8, **HISPARSE}
+    six = Speculation("EAGLE", 5, 1, 6)
+    assert "requires 2-4 draft tokens" in refusal(release="0.5.23", speculation=six, **flags).message
+    assert started(speculation=six, **flags).capacity.max_running_requests == 64
+    assert refusal(speculation=six, **flags | {"max_running_requests": 4096}).pool == "request_rows"

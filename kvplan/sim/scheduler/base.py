@@ -31,6 +31,8 @@ class Scheduler:
     ) -> None:
         self.results_lag = settings.overlap_schedule  # `complete` processes the result of the batch before
         self.keeps_peaks = False
+        # A recording has no tokenizer, and notes even the one-token prefill of a request already refused.
+        self.replays = False
         self.peer_is_busy = False  # attention DP: a pass without work runs an empty batch, and is not idle
         self.settings = settings
         self.capacity = capacity
@@ -69,6 +71,9 @@ class Scheduler:
         if request.session is not None:
             req.streams = self._streams
             self.sessions.begin_turn(req, request.session)
+        if not self.replays and self._intake.turns_away(req):
+            self._drop(req, req.error, req.error_pool)
+            return
         self._intake.prepare(req)
         if req.error:
             self._note_refusal(req)
@@ -272,7 +277,6 @@ class Scheduler:
         batch.mode = "D" if count else "I"
         batch.size = batch.new_tokens = batch.decodes = count
         batch.context_tokens = running.base_sum + count * running.launched if count else 0
-        batch.context_growth = count * running.accept_length
         if batch.prefills:
             batch.prefills = []
         return batch

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, insort
 from collections import deque
-from typing import Final
 
 from kvplan._units import round_up
 from kvplan.sim.scheduler import crashes
@@ -11,12 +10,10 @@ from kvplan.sim.scheduler.memory import Memory
 from kvplan.sim.scheduler.pages import PageCounter
 from kvplan.sim.scheduler.req import Req
 from kvplan.sim.scheduler.running import RunningBatch
-from kvplan.spec.capacity import Capacity
+from kvplan.spec.capacity import Capacity, swap_scratch_tokens
 from kvplan.spec.failure import Pool
 from kvplan.spec.releases import Release
 from kvplan.spec.settings import Settings
-
-_LEAST_SCRATCH: Final = 1024
 
 
 class HiSparseMemory(Memory):
@@ -40,10 +37,7 @@ class HiSparseMemory(Memory):
         self.free = self.device_free * config.host_to_device_ratio
         self._host_page = self.page_size if release.hisparse_host_pool_is_paged else 1
         self.host_free = self.free + self._host_page
-        self._scratch = 0
-        if settings.speculation is not None:
-            swapped = settings.speculation.num_draft_tokens * config.top_k
-            self._scratch = min(swapped, max(_LEAST_SCRATCH, swapped - config.device_buffer_size))
+        self._scratch = swap_scratch_tokens(settings)
         self.full_buffer = config.device_buffer_size + self.page_size + self._scratch
         self._longest_short = 0 if self._scratch else config.device_buffer_size - self.page_size
         self._short = PageCounter(self.page_size)  # running requests whose buffers still grow

@@ -1,4 +1,4 @@
-"""What SGLang does to a request as it receives it. Mirrors `handle_generate_request`."""
+"""What SGLang does to a new request. Mirrors `_validate_one_request` and `handle_generate_request`."""
 
 from collections.abc import Collection
 from typing import Final
@@ -6,7 +6,7 @@ from typing import Final
 from kvplan._units import round_up
 from kvplan.sim.scheduler.req import NO_LIMIT, Req
 from kvplan.sim.scheduler.tokens import Tokens, own_run
-from kvplan.spec.capacity import Capacity, max_input_tokens, max_request_tokens
+from kvplan.spec.capacity import Capacity, max_input_tokens, max_request_tokens, reserved_draft_tokens
 from kvplan.spec.releases import Release
 from kvplan.spec.settings import Settings
 
@@ -20,12 +20,7 @@ class Intake:
         self._release = release
         self._page_size = settings.page_size
         self._pool_tokens = capacity.max_total_num_tokens
-        self._input_limit = max_input_tokens(settings, capacity)
-        speculation = settings.speculation
-        if speculation is not None and release.prompt_limit_leaves_room_for_drafts:
-            self._input_limit -= max(
-                speculation.num_steps * speculation.eagle_topk, speculation.num_draft_tokens
-            )
+        self._input_limit = max_input_tokens(settings, release, capacity)
         self._longest_prompt = self._input_limit - (not release.prompt_may_reach_the_limit)
         self._longest = max_request_tokens(settings, release, capacity) - (
             not release.request_may_fill_the_pool
@@ -33,6 +28,32 @@ class Intake:
         self._is_prefill_server = settings.role == "prefill"
         self._sessions_heed_logprobs = "session_logprob_leak" in faults  # sglang#20557
         self._limited_by_pool = capacity.max_total_num_tokens < settings.context_length
+        self._total_limit = settings.context_length
+        if release.tokenizer_knows_the_pool:
+            self._total_limit = max_request_tokens(settings, release, capacity)
+        self._drafts = reserved_draft_tokens(settings) if release.tokenizer_counts_drafts else 0
+        self._longest_total = self._total_limit - self._drafts - (not release.total_may_reach_the_limit)
+
+    def turns_away(self, req: Req) -> bool:
+        """The tokenizer refuses a prompt that leaves no room for `max_new_tokens`, and sets its `error`.
+
+        It sees only the new tokens of a session's turn. `prepare` refuses a prompt that is too long alone.
+        A prefill server is not tested: it is also sent prompts with their output so far, to compute again.
+        """
+        prompt, output = req.request.input_tokens, req.request.max_new_tokens
+        if prompt + output <= self._longest_total or prompt > self._longest_prompt or self._is_prefill_server:
+            return False
+        prompt += self._drafts
+        limit = f" of {self._total_limit} tokens."
+        if self._release.tokenizer_knows_the_pool:
+            limit = f". {_context_sentence(self._total_limit)}"
+            req.error_pool = "kv_pages" if self._limited_by_pool else None
+        req.error = (
+            f"Requested token count exceeds the model's maximum context length{limit} You requested a total "
+            f"of {prompt + output} tokens: {prompt} tokens from the input messages and {output} tokens for "
+            "the completion."
+        )
+        return True
 
     def prepare(self, req: Req) -> None:
         """Cut `max_new_tokens` to what fits. A prompt that is refused gets an `error`, and one token."""
@@ -75,10 +96,16 @@ class Intake:
             req.max_new_tokens = 0
 
     def _too_long(self, prompt: int) -> str:
+        limit = self._input_limit
+        context = f"{_context_sentence(limit)} " if self._release.tokenizer_knows_the_pool else ""
         return (
-            f"Input length ({prompt} tokens) exceeds the maximum allowed length "
-            f"({self._input_limit} tokens). Use a shorter input or enable --allow-auto-truncate."
+            f"Input length ({prompt} tokens) exceeds the maximum allowed length ({limit} tokens). "
+            f"{context}Use a shorter input or enable --allow-auto-truncate."
         )
+
+
+def _context_sentence(tokens: int) -> str:
+    return f"This model's maximum context length is {tokens} tokens on this server."
 
 
 def _logprobs_start_too_late(start: int, prompt: int) -> str:

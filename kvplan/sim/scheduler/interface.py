@@ -24,7 +24,7 @@ FAULTS: Final = ("session_logprob_leak",)
 class Batch:
     """What one pass runs. The scheduler reuses the object: read it before the next `schedule`."""
 
-    __slots__ = ("context_growth", "context_tokens", "decodes", "mode", "new_tokens", "prefills", "size")
+    __slots__ = ("context_tokens", "decodes", "mode", "new_tokens", "prefills", "size")
 
     def __init__(self) -> None:
         self.mode: Mode = "I"
@@ -33,7 +33,6 @@ class Batch:
         self.prefills: list[tuple[int, int]] = []  # (new tokens, whole length so far) of each prefill
         self.decodes = 0  # requests that decode
         self.context_tokens = 0  # the sum of their lengths, in a leap's first step
-        self.context_growth = 0.0  # what each further step adds to that sum
 
 
 class Gauges(NamedTuple):

@@ -1,7 +1,5 @@
 """KV pages and request rows. Any page serves any request, so a count is an exact model."""
 
-from typing import Final
-
 from kvplan._units import round_up
 from kvplan.sim.scheduler import crashes
 from kvplan.sim.scheduler.interface import AllocationObserver
@@ -9,12 +7,10 @@ from kvplan.sim.scheduler.radix import RadixCache
 from kvplan.sim.scheduler.req import Req
 from kvplan.sim.scheduler.running import RunningBatch
 from kvplan.sim.scheduler.states import StateCache
-from kvplan.spec.capacity import Capacity
+from kvplan.spec.capacity import Capacity, drafts_with_eagle
 from kvplan.spec.failure import Pool
 from kvplan.spec.releases import Release
 from kvplan.spec.settings import Settings
-
-_DRAFTS_FROM_PAIRS: Final = ("EAGLE", "EAGLE3", "NEXTN")
 
 
 class Memory:
@@ -41,7 +37,7 @@ class Memory:
         if capacity.state_slots:
             per_request, cuts = capacity.state_slots_per_request, release.chunk_ends_at_state_branch
             self.states = StateCache(self.page_size, capacity.state_slots, per_request, cuts)
-        in_pairs = settings.speculation is not None and settings.speculation.algorithm in _DRAFTS_FROM_PAIRS
+        in_pairs = drafts_with_eagle(settings)
         self.cache = self.states or RadixCache(self.page_size, release.cache_splits_at_prompt, in_pairs)
         self._flat_check = _flat_check_tokens(settings, release)
 

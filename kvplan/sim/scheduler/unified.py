@@ -219,7 +219,7 @@ class UnifiedScheduler(Scheduler):
             if req is not chunked:
                 req.awaits_token = True
                 self._prefilled.append(req)
-            if req is not resumed:
+            if req is not resumed and (req.finish_reason is None or self.replays):
                 if not req.started:
                     req.cached_tokens = req.prefix_tokens
                     req.started = True
@@ -291,7 +291,7 @@ class UnifiedScheduler(Scheduler):
         """Mirrors `process_batch_result_prefill`."""
         req.awaits_token = False
         req.generated += 1
-        if req.generated == 1:
+        if req.generated == 1 and req.finish_reason is None:
             self.listener.on_first_token(req)
         if req.generated >= req.last_token:
             self._finish(req)

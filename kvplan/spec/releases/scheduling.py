@@ -33,7 +33,10 @@ class SchedulingRules:
         ("mixed chunks",), {"0.5.9": (), "0.5.10": _RECORDED_ON_0_5, "0.5.11": (), "1.0.1": _RECORDED_ON_1_0}
     )
 
-    # Receiving a request.
+    # Receiving a request. The tokenizer tests prompt + max_new_tokens; the scheduler, the prompt.
+    tokenizer_counts_drafts: bool = since("0.5.9")
+    tokenizer_knows_the_pool: bool = since("1.0.1")  # before, only the context length
+    total_may_reach_the_limit: bool = since("0.5.11")
     prompt_may_reach_the_limit: bool = since("1.0.1")
     prompt_limit_leaves_room_for_drafts: bool = since("1.0.1")
     refusal_is_immediate: bool = before("0.5.9")  # in any release, the prompt then runs as one token

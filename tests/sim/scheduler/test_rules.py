@@ -109,7 +109,7 @@ def test_a_full_queue_turns_requests_away():
 
 
 def test_an_output_cut_by_the_server_is_marked():
-    driver = run(settings(1024, page_size=16), [Request(0, 700, 600, 600), Request(0, 10, 9, 5)])
+    driver = run(settings(1024, page_size=16), [Request(0, 700, 600, 600), Request(0, 10, 9, 5)], "0.5.23")
     assert [(driver.finished[i].generated, driver.finished[i].clipped) for i in (0, 1)] == [
         (303, True),
         (5, False),
@@ -141,3 +141,33 @@ def test_sessions_are_never_safe_on_a_decode_server_or_with_hisparse():
     assert never_safe(settings(8192, role="decode", hisparse=HiSparse())) is None
     assert "second turn" in never_safe(settings(8192, streaming_sessions=True, role="decode"))
     assert "HiSparse" in never_safe(settings(8192, streaming_sessions=True, hisparse=HiSparse()))
+
+
+@pytest.mark.parametrize(
+    ("release", "pool", "speculation", "longest_total", "error_pool"),
+    [
+        ("0.5.10", 4096, None, 999, None),
+        ("0.5.11", 4096, None, 1000, None),
+        ("0.5.23", 4096, Speculation(), 996, None),
+        ("0.5.23", 4096, Speculation("NGRAM"), 1000, None),
+        ("0.5.23", 800, None, 1000, None),
+        ("1.0.1", 800, None, 800, "kv_pages"),
+    ],
+)
+def test_the_tokenizer_refuses_what_max_new_tokens_could_overrun(
+    release, pool, speculation, longest_total, error_pool
+):
+    """However early the request would have ended."""
+    requests = [Request(0, 500, 2, longest_total - 500 + over) for over in (0, 1)]
+    driver = run(settings(pool, context_length=1000, speculation=speculation), requests, release)
+    served, refused = driver.finished[0], driver.finished[1]
+    assert served.finish_reason == "stop"
+    assert (refused.finish_reason, refused.generated, refused.error_pool) == ("abort", 0, error_pool)
+    assert refused.error.startswith("Requested token count exceeds the model's maximum context length")
+
+
+def test_nothing_is_heard_of_a_request_once_it_is_refused():
+    """0.4.4.post1 answers at once, and still runs the prompt as one token."""
+    driver = run(settings(1024), [Request(0, 2000, 2, 2)], "0.4.4.post1")
+    assert driver.finished[0].finish_reason == "abort"
+    assert len(driver.events) == 1
