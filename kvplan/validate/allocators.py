@@ -7,7 +7,7 @@ from typing import Any
 
 from kvplan._files import AnyPath
 from kvplan.kernels.paged import OutOfPagesError, PagedAllocator
-from kvplan.sim.cluster.cluster import Cluster, Options
+from kvplan.sim.cluster.cluster import Cluster
 from kvplan.sim.scheduler.interface import EngineCrash
 from kvplan.sim.scheduler.pages import PageCounter
 from kvplan.sim.steptime.steps import StepTimes
@@ -17,6 +17,7 @@ from kvplan.validate.allocators_pages import Mismatch
 from kvplan.validate.allocators_replay import OVERFLOW, Replay, free_pages_check, tap
 from kvplan.validate.checks import Check
 from kvplan.validate.engine.environment import engine_release
+from kvplan.validate.interpreted import interpreted_cluster
 from kvplan.workload.build import head
 from kvplan.workload.traffic import Traffic
 
@@ -62,10 +63,12 @@ class _Budget:
 
 
 def _cluster(deployment: Deployment, traffic: Traffic) -> Cluster:
-    options = Options(
+    module = interpreted_cluster()
+    options = module.Options(
         timeline=False, progress=None, stop_on=(), observe=None, step_times=StepTimes, leap=True
     )
-    return Cluster(deployment, traffic, options)
+    cluster: Cluster = module.Cluster(deployment, traffic, options)
+    return cluster
 
 
 def _first_to_run_short(deployment: Deployment, traffic: Traffic) -> list[int]:

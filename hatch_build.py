@@ -1,0 +1,59 @@
+"""Compiles the simulator with mypyc when a wheel is built.
+
+Without a C compiler, or with KVPLAN_PURE_PYTHON=1, the wheel is pure Python and gives the same results.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+COMPILED = (
+    "kvplan/_units.py",
+    "kvplan/sim/steptime/leap.py",
+    "kvplan/sim/scheduler/*.py",
+    "kvplan/sim/cluster/*.py",
+)
+# Interpreted code subclasses what `interface.py` defines, and `alarm.py` subclasses SimPy.
+INTERPRETED = ("__init__.py", "interface.py", "alarm.py")
+# Without --no-site-packages, mypy would analyse torch wherever it is installed.
+SETUP = """
+import sys
+from mypyc.build import mypycify
+from setuptools import setup
+
+options = ["--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
+modules = mypycify(options + sys.argv[1:], opt_level="1", debug_level="0", group_name="kvplan.sim._compiled")
+setup(name="kvplan", ext_modules=modules, packages=[], script_args=["-q", "build_ext", "--inplace"])
+"""
+
+
+class CompileHook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        self._scratch = tempfile.TemporaryDirectory()
+        if version == "editable" or os.environ.get("KVPLAN_PURE_PYTHON"):
+            return
+        folder = Path(self._scratch.name)
+        shutil.copytree(Path(self.root, "kvplan"), folder / "kvplan")
+        sources = [path for pattern in COMPILED for path in sorted(folder.glob(pattern))]
+        names = [str(path.relative_to(folder)) for path in sources if path.name not in INTERPRETED]
+        result = subprocess.run(
+            [sys.executable, "-c", SETUP, *names], cwd=folder, capture_output=True, text=True
+        )
+        if result.returncode:
+            self.app.display_warning(
+                f"Not compiled, so simulations are slower:\n{(result.stdout + result.stderr)[-2000:]}"
+            )
+            return
+        for path in (folder / "kvplan").rglob("*"):
+            if path.suffix in (".so", ".pyd"):
+                build_data["force_include"][str(path)] = path.relative_to(folder).as_posix()
+        build_data.update(pure_python=False, infer_tag=True)
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self._scratch.cleanup()
