@@ -152,7 +152,10 @@ class _Rehearsal:
         for part in POOLS:
             self._making, before, predicted = part, allocated(), self._server.memory.gpu_bytes.get(part, 0)
             self._held += [layout.empty(device) for layout in layouts.get(part, ())]
-            measured, allowed = allocated() - before, _SMALL_TABLES_BYTES * (part == "hisparse_tables")
+            measured, allowed = allocated() - before, 0
+            if part == "hisparse_tables":  # two of the drafts' tables have a row more than the plan counts
+                spare_row = predicted // (self._server.capacity.table_rows + 1)
+                allowed = _SMALL_TABLES_BYTES + spare_row * bool(self._server.settings.speculation)
             if predicted or measured:
                 holds = 0 <= measured - predicted <= allowed
                 yield self._check(f"{part}, allocated", holds, predicted, measured)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from kvplan.spec.capacity import decode_ahead
-from kvplan.spec.pools import has_draft_model
+from kvplan.spec.capacity import decode_ahead, swap_scratch_tokens
+from kvplan.spec.pools import has_draft_model, swapped_draft_tokens
 from kvplan.spec.server import Server
 
 
@@ -135,12 +135,20 @@ def _hisparse_tables(server: Server, logical_tokens: int) -> Iterator[Layout]:
     model, settings, rows = server.platform.model, server.settings, server.capacity.table_rows + 1
     if settings.hisparse is None:
         return
-    buffer, page = settings.hisparse.device_buffer_size, settings.page_size
+    buffer, top_k, page = settings.hisparse.device_buffer_size, settings.hisparse.top_k, settings.page_size
+    layers, release = model.kv_layers, server.platform.release
     yield Layout((rows, buffer + page), torch.int64)  # req_to_device_buffer
     yield Layout((rows, settings.context_length + page), torch.int64)  # req_to_host_pool
-    yield from [
-        Layout((model.kv_layers, rows, buffer + page), torch.int32)
-    ] * 2  # its tokens, and their slots
-    yield Layout((model.kv_layers, rows, buffer), torch.int16)  # lru_slots
-    yield from [Layout((rows, model.index_topk), torch.int32)] * 2  # the top-k, and where it lies
+    yield from [Layout((layers, rows, buffer + page), torch.int32)] * 2  # its tokens, and their slots
+    yield Layout((layers, rows, buffer), torch.int16)  # lru_slots
+    yield from [Layout((rows, top_k), torch.int32)] * 2  # the top-k, and where it lies
     yield Layout((logical_tokens + page + 1,), torch.int64)  # from logical slots to device slots
+    if drafts := swapped_draft_tokens(settings, release):  # `HiSparseSpecSwapManager`
+        yield Layout((layers, rows, 2, 1 << (2 * buffer - 1).bit_length()), torch.int64)  # _cache_index
+        yield Layout((layers, rows + 1, buffer), torch.int32)  # _cache_policy
+        yield Layout((rows + 1, max(4 * rows, 5 * drafts * top_k)), torch.int32)  # _scratch_state
+        yield Layout((layers, rows, swap_scratch_tokens(settings)), torch.int32)  # req_to_scratch
+        yield Layout((rows, drafts, top_k), torch.int32)
+    if release.hisparse_prefetches_shared_topk and model.indexer_layers < layers:
+        yield Layout((rows, max(drafts, 1) * top_k), torch.int64)  # _miss_src
+        yield Layout((rows, max(drafts, 1) * top_k), torch.int32)  # _miss_dst

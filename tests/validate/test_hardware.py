@@ -37,6 +37,7 @@ def short_contexts(monkeypatch):
         (FITS + " --disaggregation-mode decode", "GLM-5.2-FP8", "0.5.19"),
         (FITS + " --enable-hierarchical-cache --hicache-size 50", "GLM-5.2-FP8"),
         (SPARSE,),
+        (SPARSE + EAGLE, "GLM-5.2-FP8"),
         (SPARSE + " --disaggregation-mode decode", "DeepSeek-V3.2", "0.5.10"),
         (FITS, "GLM-5.3-Flash"),
         (FITS + EAGLE, "GLM-5.3-Flash"),
@@ -50,7 +51,8 @@ def test_pools_match_at_full_size_and_the_rehearsal_passes(plan):
     layouts = device_layouts(server)
     for part in POOLS:
         size = sum(layout.empty("meta").nbytes for layout in layouts.get(part, ()))
-        assert size == pytest.approx(server.memory.gpu_bytes.get(part, 0), abs=1024), part
+        spare = 2**21 if part == "hisparse_tables" else 0
+        assert 0 <= size - server.memory.gpu_bytes.get(part, 0) <= spare, part
     host_bytes = sum(layout.empty("meta").nbytes for layout in host_layouts(server))
     assert host_bytes * server.gpus == server.memory.host_bytes_per_node
     checks = check_hardware(server, LIMITS, "cpu")
