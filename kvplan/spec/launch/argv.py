@@ -31,6 +31,21 @@ _NEUTRAL_VALUES = {
     "--dtype": ("bfloat16", "float16", "half"),
     "--fp4-gemm-backend": ("flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_cudnn"),
     "--fp8-gemm-backend": ("deep_gemm", "triton", "cutlass", "flashinfer_trtllm"),
+    "--load-format": (
+        "dummy",
+        "fastsafetensors",
+        "instanttensor",
+        "layered",
+        "mistral",
+        "npcache",
+        "presharded",
+        "pt",
+        "remote",
+        "remote_instance",
+        "runai_streamer",
+        "safetensors",
+        "sharded_state",
+    ),
     "--model-impl": ("sglang",),
     "--moe-runner-backend": ("deep_gemm", "triton", "flashinfer_trtllm"),
     "--num-continuous-decode-steps": ("1",),
@@ -254,7 +269,7 @@ def loose_json(text: str) -> dict[str, Any] | None:
     """An object in JSON, or written with single quotes as Python would."""
     if len(text) > _MAX_JSON_CHARS:
         return None
-    for load in (json.loads, ast.literal_eval):
+    for load in (json.loads, ast.literal_eval, lambda text: json.loads(text.replace("'", '"'))):
         try:
             with warnings.catch_warnings(action="ignore"):
                 value = json.loads(json.dumps(load(text.strip())))

@@ -8,6 +8,8 @@ import yaml
 from kvplan._errors import InputError
 from kvplan.spec.launch.limits import MAX_ALIASES, MAX_NESTING, MAX_YAML_NODES
 
+Mapping = dict[str, Any]
+
 _TOO_DEEP = f"The YAML nests deeper than the limit of {MAX_NESTING}."
 
 
@@ -33,10 +35,10 @@ class _Builder:
             )
             self.count(len(event.value) // 100, depth)
         else:
-            items = []
+            children = []
             while not isinstance(item := next(self.events), yaml.CollectionEndEvent):
-                items.append(self.node(item, depth + 1))
-            value = items if isinstance(event, yaml.SequenceStartEvent) else _mapping(items, event)
+                children.append(self.node(item, depth + 1))
+            value = children if isinstance(event, yaml.SequenceStartEvent) else _mapping(children, event)
         if event.anchor:
             self.anchors[event.anchor] = (value, self.nodes - first, self.deepest - depth)
         self.deepest = max(self.deepest, outer_deepest)
@@ -63,20 +65,25 @@ class _Builder:
             )
 
 
-def _mapping(items: list[Any], event: Any) -> dict[str, Any]:
+def _mapping(children: list[Any], event: Any) -> Mapping:
     merged: dict[str, Any] = {}
     own = {}
-    for key, value in zip(items[::2], items[1::2], strict=True):
+    for key, value in zip(children[::2], children[1::2], strict=True):
         if isinstance(key, dict | list):
             raise NotYamlError(
                 f"Line {event.start_mark.line + 1} is a template, not YAML. Give what `helm template` prints."
             )
         if key == "<<":
-            for source in reversed(value if isinstance(value, list) else [value]):
+            for source in reversed(items(value)):
                 merged |= source if isinstance(source, dict) else {}
         else:
             own[str(key)] = value
     return merged | own
+
+
+def items(value: Any) -> list[Any]:
+    """What may be a list, one value, or absent."""
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def load_documents(text: str) -> list[Any]:

@@ -102,6 +102,8 @@ def _infos(value: Any, depth: int) -> Iterator[Values]:
 
 
 def _launch(dump: Values) -> Launch:
+    # Some tools save every number with a point.
+    dump = {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in dump.items()}
     values = _as_given(dump)
     argv = [word for name, value in values.items() for word in _words(name, value)]
     speculates = values.get("speculative_algorithm") and "disable_overlap_schedule" in values
@@ -114,7 +116,7 @@ def _launch(dump: Values) -> Launch:
         env[SPECULATION_OVERLAP] = "1"
     if pool := _measured_pool(dump):
         notes.append(f"The server measured a pool of {pool:,} tokens. Where the estimate differs, calibrate.")
-    return Launch(tuple(argv), env, release, None, None, tuple(notes), True, pool)
+    return Launch(tuple(argv), env, release, None, None, tuple(notes), has_run=True)
 
 
 def _as_given(dump: Values) -> Values:
@@ -127,7 +129,7 @@ def _as_given(dump: Values) -> Values:
         chunk, conservativeness = dump.get("chunked_prefill_size"), dump.get("schedule_conservativeness")
         if isinstance(chunk, int) and 0 < chunk < 2**40 and ranks < 2**40:
             values["chunked_prefill_size"] = chunk * ranks
-        if isinstance(conservativeness, float):
+        if isinstance(conservativeness, int | float) and abs(conservativeness) < 2**40:
             values["schedule_conservativeness"] = round(conservativeness / ATTENTION_DP_CONSERVATIVENESS, 9)
     for name in ("tokenizer_path", "served_model_name", "speculative_draft_model_path"):
         if dump.get(name) == dump.get("model_path"):
@@ -172,17 +174,21 @@ def _option(name: str) -> Option | None:
 
 @cache
 def _defaults() -> set[tuple[str, str | None]]:
-    return {(option.spelling, option.default) for option in all_options()}
+    return {
+        (option.spelling, option.default and option.default.removesuffix(".0")) for option in all_options()
+    }
 
 
 def _words(name: str, value: Any) -> list[str]:
     option = _option(name)
+    if option is None and value is True and name.startswith("enable_"):  # perhaps of a later release
+        return ["--" + name.replace("_", "-")]
     if option is None or value is None or value is False or value in ("", [], {}):
         return []
     items = value if isinstance(value, list) and option.takes in "*+" else [value]
     texts = [json.dumps(item) if isinstance(item, dict | list) else str(item) for item in items]
-    if isinstance(value, float) and (option.spelling, texts[0]) not in _defaults():
-        texts = [texts[0].removesuffix(".0")]  # some tools save every number with a point
+    if isinstance(value, float):
+        texts = [texts[0].removesuffix(".0")]
     always = name.startswith("speculative_") and option.kind == "modelled"
     if len(texts) == 1 and (option.spelling, texts[0]) in _defaults() and not always:
         return []

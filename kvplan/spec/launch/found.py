@@ -20,7 +20,7 @@ class Launch:
     gpus: int | None = None  # that one container or pod is given
     warnings: tuple[str, ...] = ()
     has_run: bool = False  # it comes from a running server, which therefore accepted it
-    measured_pool_tokens: int | None = None
+    ram_limit: str | None = None  # of its container, as written
 
 
 @dataclass(slots=True)
@@ -29,6 +29,12 @@ class Neighbours:
 
     folder: str
     inline: dict[str, str] = field(default_factory=dict)  # by base name
+    absent: list[str] = field(default_factory=list)  # sources of variables that could not be read
+
+    def read_or_note(self, path: str) -> str:
+        text = self.read(path)
+        self.absent += [os.path.basename(path)] if text is None else []
+        return text or ""
 
     def read(self, path: str) -> str | None:
         name = os.path.basename(path)

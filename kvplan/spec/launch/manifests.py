@@ -2,26 +2,28 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvplan._errors import InputError
-from kvplan.spec.launch.documents import load_documents
+from kvplan.spec.launch.config import config_argv, is_config
+from kvplan.spec.launch.documents import Mapping, items
 from kvplan.spec.launch.found import Launch, Neighbours, image_release, is_server_entrypoint
+from kvplan.spec.launch.limits import MAX_NESTING
 from kvplan.spec.launch.placeholders import is_secret_name, placeholder
 from kvplan.spec.launch.shell.expansion import Budget, Scope
 from kvplan.spec.launch.shell.script import Shell
 from kvplan.spec.launch.shell.words import tokenize
 from kvplan.spec.launch.shell.wrappers import MENTIONS_SERVER, read_env_file
 from kvplan.spec.launch.tokens import is_flag
-from kvplan.spec.releases.options import options_of_any_release
 
-Mapping = dict[str, Any]
-
-_POD_VARIABLE = re.compile(r"\$\(([A-Z_][A-Z0-9_]*)\)")
+_POD_VARIABLE = re.compile(r"\$\(([A-Za-z_][A-Za-z0-9_]*)\)")
+_COMMAND_KEYS = ("entrypoint", "command", "args", "extraArgs", "extra_args")
+_INSPECT_KEYS = {"Entrypoint": "entrypoint", "Cmd": "command", "Env": "env", "Image": "image"}
+_ROLES = ("prefill", "decode")
 _COMPOSE_VARIABLE = re.compile(r"\$\$|\$\{(?:[^{}$]|\$\{[^{}$]*\}|\$\w){0,500}\}|\$[A-Za-z_]\w*")
-_SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +39,6 @@ def _at(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
-
-
-def _items(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _whole(value: Any) -> int | None:
@@ -84,7 +82,9 @@ class _Reader:
         return shell
 
     def container(self, spec: Mapping, place: _Place) -> list[Launch]:
-        parts = [spec.get(key) for key in ("entrypoint", "command", "args")]
+        if "Cmd" in spec:  # from `docker inspect`
+            spec = {ours: spec.get(theirs) for theirs, ours in _INSPECT_KEYS.items()}
+        parts = [spec.get(key) for key in _COMMAND_KEYS]
         if not any(parts) or place.replicas == 0 or _is_aside(place.path):
             return []
         image, env = spec.get("image"), place.env | self.environment(spec, place)
@@ -93,6 +93,7 @@ class _Reader:
             parts, image = [_interpolate(part, host) for part in parts], _interpolate(image, host)
             env = {name: _interpolate(value, host) for name, value in env.items()}
         shell = self.shell(env, image, _gpus(spec))
+        shell.ram_limit = _ram_limit(spec)
         words = [word for part in parts for word in _words(part, shell.scope)]
         words = [self.substitute(word, env) for word in words]
         strings = [part for part in parts if part is not None]
@@ -106,26 +107,30 @@ class _Reader:
         def value(match: re.Match[str]) -> str:
             self.budget.spend(len(env.get(match[1], "")))
             known = match[1] in env and not is_secret_name(match[1])
+            if match[1] not in env and not match[1].isupper():
+                return match[0]  # a command, for the shell
             return env[match[1]] if known else placeholder(match[1])
 
         return _POD_VARIABLE.sub(value, text)
 
     def environment(self, spec: Mapping, place: _Place) -> dict[str, str]:
         env: dict[str, Any] = {}
-        for name in _items(spec.get("env_file")):
-            env |= read_env_file(self.files.read(str(_at(name, "path") or name)) or "")
-        for source in _items(spec.get("envFrom")):
-            env |= self.config_maps.get(str(_at(source, "configMapRef", "name")), {})
-        for entry in (item for key in ("environment", "env", "envs") for item in _items(spec.get(key))):
+        for name in items(spec.get("env_file")):
+            env |= read_env_file(self.files.read_or_note(str(_at(name, "path") or name)))
+        for name in filter(None, (_at(each, "configMapRef", "name") for each in items(spec.get("envFrom")))):
+            env |= self.config_maps.get(str(name), {})
+            self.files.absent += [] if str(name) in self.config_maps else [f"The ConfigMap {name}"]
+        for entry in (item for key in ("environment", "env", "envs") for item in items(spec.get(key))):
             if isinstance(entry, dict) and isinstance(entry.get("name"), str):
                 value = self.pod_value(entry, place)
                 known = {k: v for k, v in (place.env | env).items() if isinstance(v, str)}
                 self.budget.spend(len(known))
                 env[entry["name"]] = self.substitute(value, known) if isinstance(value, str) else None
             elif isinstance(entry, dict):
-                env |= entry
-            elif isinstance(entry, str) and "=" in entry:
-                env[entry.partition("=")[0]] = entry.partition("=")[2]
+                env |= {name: placeholder(name) if value is None else value for name, value in entry.items()}
+            elif isinstance(entry, str):  # a bare name takes the host's value
+                name, equals, value = entry.partition("=")
+                env[name] = value if equals else placeholder(name)
         return {name: value for name, value in env.items() if isinstance(value, str)}
 
     def pod_value(self, entry: Mapping, place: _Place) -> Any:
@@ -140,12 +145,38 @@ class _Reader:
     def loose_scripts(self, spec: Mapping, place: _Place) -> list[Launch]:
         """A command under any other key: a job's `run`, a chart's values, an anchor by itself."""
         launches = []
-        for text in (item for value in spec.values() for item in _items(value)):
-            if isinstance(text, str) and MENTIONS_SERVER.search(text):
+        for text in (text for value in spec.values() for text in _commands(value)):
+            if MENTIONS_SERVER.search(text):
                 shell = self.shell(self.environment(spec, place), spec.get("image"))
                 shell.read(text)
                 launches += [replace(launch, replicas=place.replicas) for launch in shell.found()]
         return launches
+
+
+def _commands(value: Any) -> list[str]:
+    """A list holds either commands, or the words of one."""
+    texts = [item for item in items(value) if isinstance(item, str)]
+    is_one = any(text == "serve" or MENTIONS_SERVER.fullmatch(text) for text in texts)
+    return [shlex.join(texts)] if is_one and isinstance(value, list) else texts
+
+
+def _extend_services(services: Mapping) -> None:
+    """Compose's `extends`, within one file."""
+    for name, service in services.items():
+        chain = [service]
+        while (source := _at(chain[0], "extends")) is not None:
+            base = None if _at(source, "file") else services.get(str(_at(source, "service") or source))
+            if not isinstance(base, dict) or len(chain) > MAX_NESTING:
+                raise InputError(
+                    f"The service {name[:80]} extends one that is not in this file. "
+                    "Give what `docker compose config` prints."
+                )
+            chain.insert(0, base)
+        if len(chain) > 1:
+            merged = {key: value for each in chain for key, value in each.items() if key != "extends"}
+            services[name] = merged | {
+                "environment": [e for each in chain for e in items(each.get("environment"))]
+            }
 
 
 def _is_script(command: str, place: _Place) -> bool:
@@ -171,7 +202,7 @@ def _words(part: Any, scope: Scope) -> list[str]:
     if isinstance(part, str):
         return [w for token in tokenize(part) if token.kind == "word" for w in scope.fields(token.text)]
     words = []
-    for item in _items(part):
+    for item in items(part):
         text = item if isinstance(item, str) else json.dumps(item)
         flag, _, value = text.partition(" ")
         words += [flag, value.strip()] if is_flag(flag) and "=" not in flag and value.strip() else [text]
@@ -179,53 +210,34 @@ def _words(part: Any, scope: Scope) -> list[str]:
 
 
 def _gpus(spec: Mapping) -> int | None:
-    for device in _items(_at(spec, "deploy", "resources", "reservations", "devices")):
-        return _whole(_at(device, "count")) or len(_items(_at(device, "device_ids"))) or None
+    for device in items(_at(spec, "deploy", "resources", "reservations", "devices")):
+        return _whole(_at(device, "count")) or len(items(_at(device, "device_ids"))) or None
     return _whole(_at(spec, "resources", "limits", "nvidia.com/gpu"))
 
 
-def _as_flag(key: str) -> str:
-    return "--" + key.lstrip("-").replace("_", "-")
+def _ram_limit(spec: Mapping) -> str | None:
+    limit = spec.get("mem_limit") or _at(spec.get("deploy", spec), "resources", "limits", "memory")
+    return limit if isinstance(limit, str) else None
 
 
-def is_config(mapping: Mapping) -> bool:
-    options = options_of_any_release()
-    known = [options.get(_as_flag(key)) for key in mapping]
-    sets_memory = any(o and o.kind == "modelled" and o.key != "--model-path" for o in known)
-    flags = [key for key, option in zip(mapping, known, strict=True) if option or key in ("tp", "dp")]
-    nested = any(isinstance(mapping[key], dict) for key in ("model", "config") if key in mapping)
-    enough = 2 * len(flags) > len(mapping) and (sets_memory or len(flags) == len(mapping) > 0)
-    return enough and not nested
+def _share_flags(mapping: Mapping) -> None:
+    """Flags beside `prefill:` and `decode:`, or under `common:`, belong to both."""
+    roles = {role: mapping[role] for role in _ROLES if isinstance(mapping.get(role), dict)}
+    if not roles or not all(map(is_config, roles.values())):
+        return
+    beside = {key: value for key, value in mapping.items() if not isinstance(value, dict)}
+    shared = {key: mapping.pop(key) for key in beside} if is_config(beside) else {}
+    for key in ("common", "shared", "defaults", "base"):
+        shared |= mapping.pop(key) if isinstance(mapping.get(key), dict) else {}
+    mapping |= {role: shared | flags for role, flags in roles.items()}
 
 
-def config_argv(mapping: Mapping) -> list[str]:
-    argv = []
-    for key, value in mapping.items():
-        flag = _as_flag(key)
-        option = options_of_any_release().get(flag)
-        switch = _SWITCH.get(value.lower()) if isinstance(value, str) else None
-        if switch is not None and (option is None or option.takes == "0"):
-            argv += [flag] * switch
-        elif isinstance(value, dict):
-            argv += [flag, json.dumps(_typed(value))]
-        elif value not in (None, []):
-            argv += [flag, *map(str, _items(value))]
-    return argv
-
-
-def _typed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_typed(item) for item in value]
-    is_literal = isinstance(value, str) and re.fullmatch(
-        r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,17})?", value
-    )
-    return json.loads(value) if is_literal else value
-
-
-def _recipes(mappings: list[tuple[Mapping, _Place]]) -> list[Launch]:
+def _recipes(documents: list[Any]) -> list[Launch]:
     """Mappings of flags. A recipe keeps the rest under keys such as `prefill_workers` and `container`."""
+    mappings = []
+    for mapping, place in _mappings(documents, _Place()):
+        _share_flags(mapping)  # before the walk descends into it
+        mappings.append((mapping, place))
     everything = {key: value for mapping, _ in mappings for key, value in mapping.items()}
     image = next((v for k in ("image", "container") if isinstance(v := everything.get(k), str)), "")
     model = next((v for m, place in mappings if place.path == ("model",) and (v := m.get("path"))), None)
@@ -235,9 +247,7 @@ def _recipes(mappings: list[tuple[Mapping, _Place]]) -> list[Launch]:
         if any(place.path[: len(outer.path)] == outer.path != place.path for _, outer in configs[:64]):
             continue
         argv = config_argv(mapping)
-        role = next(
-            (r for key in reversed(place.path) for r in ("prefill", "decode") if r in key.lower()), None
-        )
+        role = next((r for key in reversed(place.path) for r in _ROLES if r in key.lower()), None)
         if role and "--disaggregation-mode" not in argv:
             argv += ["--disaggregation-mode", role]
         if isinstance(model, str) and not {"--model", "--model-path"} & set(argv):
@@ -251,6 +261,8 @@ def _recipes(mappings: list[tuple[Mapping, _Place]]) -> list[Launch]:
 
 def read_manifests(documents: list[Any], files: Neighbours) -> list[Launch]:
     documents = [{"args": d} if isinstance(d, list) and d and isinstance(d[0], str) else d for d in documents]
+    for services in (_at(document, "services") for document in documents):
+        _extend_services(services if isinstance(services, dict) else {})
     mappings = list(_mappings(documents, _Place()))
     config_maps = {
         str(_at(mapping, "metadata", "name")): mapping["data"]
@@ -263,18 +275,4 @@ def read_manifests(documents: list[Any], files: Neighbours) -> list[Launch]:
     for read in (reader.container, reader.loose_scripts):
         if launches := [launch for mapping, place in mappings for launch in read(mapping, place)]:
             return launches
-    return _recipes(mappings)
-
-
-def read_config(path: str, files: Neighbours) -> list[str]:
-    """The flags in the file that --config names."""
-    text = files.read(path)
-    if text is None:
-        raise InputError(
-            f"The launch takes its flags from --config {path[:200]}, which is not here. "
-            "Put that file beside the launch, or give it to --launch itself."
-        )
-    documents = [document for document in load_documents(text) if document is not None]
-    if len(documents) > 1 or not all(isinstance(document, dict) for document in documents):
-        raise InputError(f"{path[:200]} must hold one mapping of flags, such as `tp-size: 8`.")
-    return config_argv(documents[0]) if documents else []
+    return _recipes(documents)

@@ -17,7 +17,8 @@ _SECRET_NAME = re.compile(
 _SECRET_FLAGS = ("--api-key", "--admin-api-key")
 _SECRET_VALUE = re.compile(
     r"(?<![a-z0-9])(hf_[a-z0-9]{16}|sk-[\w-]{16}|gh[pos]_\w{16}|nvapi-\w|bearer )|://[^/\s@]{1,400}@"
-    r"|(token|key|key_id|secret|password|passwd|credentials?|signature|sig)[\"']? ?[:=]",
+    r"|((?<![be]os_)(?<!pad_)(?<!stop_)token|key|key_id|secret|password|passwd|credentials?"
+    r"|signature|sig)[\"']? ?[:=]",
     re.IGNORECASE,
 )
 
@@ -70,7 +71,7 @@ def hide_secrets(argv: Sequence[str]) -> list[str]:
     hidden, flag = [], "VALUE"
     for word in argv:
         name, equals, value = word.partition("=")
-        if re.fullmatch(r"--[\w-]{1,100}", name):
+        if re.fullmatch(r"--[\w-]{1,100}|-(admin.)?api.?key", name):
             flag = name
             hidden.append(name + equals + hide_value(flag, value))
         else:

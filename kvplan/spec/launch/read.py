@@ -85,6 +85,11 @@ def _read(text: str, files: Neighbours) -> list[Launch]:
         )
     if len(launches) > MAX_SERVERS or any(len(launch.argv) > MAX_WORDS for launch in launches):
         raise InputError(f"The limits are {MAX_SERVERS:,} servers, and {MAX_WORDS:,} words in a command.")
+    absent = [
+        f"{hide_value('FILE', name)[:80]} is not here, so the variables that it sets were not read."
+        for name in files.absent
+    ]
+    launches = [replace(launch, warnings=(*launch.warnings, *absent)) for launch in launches]
     return join_servers([_tidy(_with_config(launch, files)) for launch in launches])
 
 
@@ -157,7 +162,7 @@ def _with_config(launch: Launch, files: Neighbours) -> Launch:
     paths = [values[0] for name, values in flags if name == "--config" and values]
     if not paths:
         return launch
-    from kvplan.spec.launch.manifests import read_config
+    from kvplan.spec.launch.config import read_config
 
     require_value("--config", os.path.basename(paths[-1]))
     own = [word for name, values in flags if name != "--config" for word in (name, *values) if word]

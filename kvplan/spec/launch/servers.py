@@ -38,7 +38,7 @@ def join_servers(launches: list[Launch]) -> list[Launch]:
 
     leaders = [launch for launch in launches if not follows(launch)] or launches[:1]
     servers: dict[tuple[object, ...], Launch] = {}
-    for launch in map(_in_whole_servers, map(_noting_too_few_gpus, leaders)):
+    for launch in map(_in_whole_servers, map(_noting_container_limits, leaders)):
         if (first := servers.get(identity := _identity(launch))) is not None:
             launch = replace(first, replicas=(first.replicas or 1) + (launch.replicas or 1))
         servers[identity] = launch
@@ -48,13 +48,18 @@ def join_servers(launches: list[Launch]) -> list[Launch]:
     return list(servers.values())
 
 
-def _noting_too_few_gpus(launch: Launch) -> Launch:
+def _noting_container_limits(launch: Launch) -> Launch:
     summary = _summary(launch, False)
     needed = _number(summary, "--tp-size", 1) // max(_number(summary, "--nnodes", 1), 1)
-    if launch.gpus is None or launch.gpus >= needed:
-        return launch
-    note = f"The container is given {launch.gpus} GPUs, and its flags need {needed}."
-    return replace(launch, warnings=(*launch.warnings, note))
+    notes = []
+    if launch.gpus is not None and launch.gpus < needed:
+        notes.append(f"The container is given {launch.gpus} GPUs, and its flags need {needed}.")
+    if launch.ram_limit and summary.keys() & {"--enable-hisparse", "--enable-hierarchical-cache"}:
+        notes.append(
+            f"The container may use only {launch.ram_limit[:40]} of RAM, and the verdict is for --host-ram. "
+            "Set that to the limit."
+        )
+    return replace(launch, warnings=(*launch.warnings, *notes))
 
 
 def _in_whole_servers(launch: Launch) -> Launch:

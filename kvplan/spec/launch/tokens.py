@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kvplan._errors import InputError, did_you_mean
 from kvplan.spec.flags import Refusal
 from kvplan.spec.launch.fields import SUFFIXED
+from kvplan.spec.launch.placeholders import PLACEHOLDER
 from kvplan.spec.releases import Release
 from kvplan.spec.releases.options import Option, options_of, options_of_any_release, spelling_of
 
@@ -53,13 +54,22 @@ def split_flags(argv: Sequence[str], release: Release) -> Iterator[Given]:
         if option is None:
             yield Given(name, values, None, _unknown(name, values, release) if name else None)
             continue
-        count = {"0": 0, "1": 1, "1k": 1, "?": 1}.get(option.takes, len(values))
+        count = _values_taken(option, values)
         if not values and option.takes in ("1", "1k", "+"):
             raise InputError(f"{option.spelling} has no value. Write one after it.")
         taken = values[:count]
         yield Given(option.spelling, taken, option, _refusal(name, taken, option, release))
         if values[count:]:
             yield Given("", values[count:])
+
+
+def _values_taken(option: Option, values: tuple[str, ...]) -> int:
+    """Where a value is optional, a variable with no value may have held flags instead."""
+    least = int(option.takes in ("1", "1k", "+"))
+    most = {"0": 0, "1": 1, "1k": 1, "?": 1}.get(option.takes, len(values))
+    return next(
+        (at for at in range(least, min(most, len(values))) if PLACEHOLDER.fullmatch(values[at])), most
+    )
 
 
 def find_option(name: str, release: Release) -> Option | None:

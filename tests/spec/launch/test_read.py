@@ -29,6 +29,15 @@ FORMS = {
     "list of arguments": "".join(f"  - {word}\n" for word in TWIN.split()),
     "compose, a word a line": "services:\n a:\n  command: |\n   sglang serve\n   "
     + "\n   ".join(TWIN.split()),
+    "program in a variable": f'"$SGLANG_BIN" serve {TWIN}',
+    "docker inspect": json.dumps(
+        [{"Args": ["serve"], "Config": {"Cmd": ["sglang", "serve", *TWIN.split()]}}]
+    ),
+    "words under another key": f"run: {json.dumps(['python', '-m', 'sglang.launch_server', *TWIN.split()])}",
+    "chart values": f"command: [sglang, serve]\nextraArgs: {json.dumps(TWIN.split())}",
+    "pod variable in lower case": f"env: [{{name: tp, value: '16'}}]\ncommand: [sglang, serve, --model, org/m, --tp, $(tp), {REST.replace(' ', ', ')}]",
+    "compose extends": f"services:\n base: {{entrypoint: [env], environment: [TP=16]}}\n a:\n  extends: base\n  command: sh -c 'sglang serve --model org/m --tp $$TP {REST}'",
+    "config, abbreviated": "model: org/m\ntp: 16\nmem-frac: 0.85\ndisable-radix: true",
     "heading": f"Launch command: python -m sglang.launch_server {TWIN}",
     "typography": f"sglang serve --model-path \u201corg/m\u201d\u00a0\u2014tp 16 {REST}",
     "lost backslashes": f"sglang serve\n  --model org/m\n\n  --tp 16\n  {REST}",
@@ -308,11 +317,8 @@ def test_server_info_inside_benchmark_results():
     }
     lines = [json.dumps({"completed": 5, "server_info": info | {"tp_size": tp}}) for tp in (4, 8)]
     (launch,) = read("\n".join(lines))
-    assert (launch.argv, launch.release, launch.measured_pool_tokens) == (
-        ("--tp-size", "8"),
-        "0.5.12",
-        670000,
-    )
+    assert (launch.argv, launch.release) == (("--tp-size", "8"), "0.5.12")
+    assert "670,000 tokens" in launch.warnings[0]
 
 
 def test_single_quoted_json_is_understood_with_a_warning():
@@ -321,6 +327,7 @@ def test_single_quoted_json_is_understood_with_a_warning():
     assert launch_flags(launch, RELEASE) == flags_of(strict)
     assert "SGLang rejects" in launch.warnings[0]
     assert read(strict)[0].warnings == ()
+    assert read("""--sidecar-args "{'a': true}" """)[0].argv[1] == '{"a": true}'
 
 
 @pytest.mark.parametrize(
@@ -344,6 +351,73 @@ def test_a_variable_that_may_hold_flags_rules_out_safe():
     (launch,) = read('sglang serve --tp 8 $EXTRA --host "$HOST" "${MORE[@]}"')
     assert launch_flags(launch, RELEASE).unmodelled == ("$EXTRA", "$MORE")
     assert "$HOST has no value here." in launch.warnings
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("sglang serve $ARGS", "$ARGS"),
+        ("sglang serve --log-requests-target stdout $EXTRA", "$EXTRA"),
+        ("sglang serve --load-format bitsandbytes", "--load-format"),
+        (
+            "SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD=1000000 sglang serve",
+            "SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD",
+        ),
+        ("NCCL_NVLS_ENABLE=1 sglang serve", "NCCL_NVLS_ENABLE"),
+    ],
+)
+def test_what_may_touch_memory_is_named(text, name):
+    assert flags_of(text).unmodelled == (name,)
+
+
+def test_ordinary_settings_are_kept_and_allow_safe():
+    words = """--load-format dummy --default-chat-template-kwargs '{"bos_token": "x"}'"""
+    flags = flags_of(f"NCCL_NVLS_ENABLE=0 SGLANG_SORT_WEIGHT_FILES=1 sglang serve $MODEL {words}")
+    assert flags.unmodelled == ()
+    assert to_command(flags, RELEASE).endswith(words)
+
+
+def test_a_feature_of_a_later_release_is_named():
+    info = json.dumps({"tp_size": 8, "enable_second_pool": True})
+    assert flags_of(info, find_release("1.0.2")).unmodelled == ("--enable-second-pool",)
+
+
+def test_a_dump_may_write_its_numbers_either_way():
+    info = {
+        "tp_size": 8.0,
+        "attn_dp_size": 8.0,
+        "chunked_prefill_size": 2048.0,
+        "schedule_conservativeness": 3,
+    }
+    flags = flags_of(json.dumps(info))
+    assert (flags.chunked_prefill_size, flags.schedule_conservativeness) == (16384, 10)
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("source /absent/site.env; sglang serve", "site.env is not here"),
+        ("docker run --env-file absent.env lmsysorg/sglang:v0.5.14 sglang serve", "absent.env is not here"),
+        ("services: {a: {env_file: absent.env, command: sglang serve}}", "absent.env is not here"),
+        (
+            "envFrom: [{configMapRef: {name: tuning}}]\ncommand: [sglang, serve]",
+            "ConfigMap tuning is not here",
+        ),
+        ("docker run --memory 500g lmsysorg/sglang:v0.5.14 sglang serve --enable-hisparse", "500g of RAM"),
+        ("resources: {limits: {memory: 90Gi}}\ncommand: [sglang, serve, --enable-hicache]", "90Gi of RAM"),
+    ],
+)
+def test_what_lies_outside_the_flags_gets_a_warning(text, warning):
+    (launch,) = read(text)
+    assert len(launch.warnings) == 1
+    assert warning in launch.warnings[0]
+
+
+@pytest.mark.parametrize("shared", ["tp-size: 8", "common: {tp-size: 8}"])
+def test_flags_beside_the_roles_belong_to_both(shared):
+    launches = read(f"{shared}\nprefill: {{page-size: 1}}\ndecode: {{tp-size: 4}}")
+    servers = [launch_flags(launch, RELEASE) for launch in launches]
+    assert [(flags.role, flags.tp_size) for flags in servers] == [("prefill", 8), ("decode", 4)]
 
 
 def test_assumptions_about_branches_are_stated():
@@ -391,6 +465,7 @@ def test_nothing_is_executed(tmp_path):
         "server_args=ServerArgs(tp_size=8, api_key='hunter2', mem",
         'sglang serve --api-key "hunter2',
         "HF_TOKEN=hunter2",
+        "sglang serve --tp 8 -api-key hunter2",
     ],
 )
 def test_secrets_are_never_echoed(text):
@@ -418,6 +493,7 @@ def test_a_server_with_a_key_stays_closed_in_the_printed_command():
         ("sglang serve --config /nowhere/absent.yaml", "absent.yaml"),
         ("spec:\n  replicas: {{ .Values.n }}\n", "helm template"),
         ("a: 1\nb: [\n", "not valid YAML"),
+        ("services:\n a:\n  extends: {file: b.yaml, service: a}", "docker compose config"),
         ("server_args=ServerArgs(tp_size=8, mem_fr", "cut off"),
     ],
 )

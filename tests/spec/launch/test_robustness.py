@@ -18,6 +18,7 @@ from kvplan.spec.releases.options import all_options
 from kvplan.spec.resolve import resolve
 from kvplan.spec.server import Platform
 from tests.spec.launch.test_read import FORMS
+from tests.spec.launch.test_scripts import SCRIPTS
 
 PIECES = [
     *"'\"`\\$(){}[]<>|&;#*!:=,-\n\t \0²é",
@@ -89,7 +90,11 @@ def mutated(rng, texts):
 
 def test_damaged_files_give_launches_or_a_message(tmp_path, monkeypatch, rounds=600, seed=0):
     monkeypatch.chdir(tmp_path)
-    rng, texts, understood = random.Random(seed), [textwrap.dedent(text) for text in FORMS.values()], 0
+    rng, texts, understood = (
+        random.Random(seed),
+        [textwrap.dedent(text) for text in (FORMS | SCRIPTS).values()],
+        0,
+    )
     release = find_release()
     for _ in range(rounds):
         with contextlib.suppress(InputError):

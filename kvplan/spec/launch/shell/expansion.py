@@ -69,7 +69,8 @@ class Budget:
 @dataclass(slots=True)
 class Scope:
     budget: Budget = field(default_factory=Budget)
-    values: dict[str, list[str]] = field(default_factory=dict)  # a plain variable is an array of one
+    # A plain variable is an array of one. A member of an associative array goes by NAME[key].
+    values: dict[str, list[str]] = field(default_factory=dict)
     arguments: list[str] = field(default_factory=list)
 
     def assign(self, name: str, value: str) -> None:
@@ -148,6 +149,8 @@ class Scope:
         values = self.arguments if name in ("@", "*") else self.values.get(name)
         if values is None or "@" in (name, index):
             return values
+        if index and (member := self.values.get(f"{name}[{self.text(index)}]")) is not None:
+            return member
         if "*" in (name, index):
             return [" ".join(values)]
         position = self.arithmetic(index) if index else "0"
@@ -207,6 +210,8 @@ def _edit(value: str, operation: str, pattern: str) -> list[str] | None:
         return [value.lower() if operation == ",," else value.upper()]
     if (operation, pattern) == ("##", "*/"):
         return [value.rpartition("/")[2]]
+    if swap := re.fullmatch(r"(//?)([\w.-]+)/?([\w.-]{0,40})", operation + pattern):
+        return [value.replace(swap[2], swap[3], 1 if swap[1] == "/" else 1000)]
     if operation and not re.search(r"[*?\[$'\"]", pattern):
         return [value.removeprefix(pattern) if operation[0] == "#" else value.removesuffix(pattern)]
     return None

@@ -3,32 +3,22 @@
 import os
 import re
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from kvplan._errors import InputError
 from kvplan.spec.launch.found import Launch, Neighbours, image_release, image_warnings
 from kvplan.spec.launch.limits import MAX_SERVERS
-from kvplan.spec.launch.placeholders import PLACEHOLDER, open_names
+from kvplan.spec.launch.placeholders import PLACEHOLDER, open_names, placeholder
 from kvplan.spec.launch.shell import syntax
+from kvplan.spec.launch.shell.assignments import ASSIGNMENT, calculate, declare, take_input, take_option
 from kvplan.spec.launch.shell.conditions import holds, matches
 from kvplan.spec.launch.shell.expansion import Scope
-from kvplan.spec.launch.shell.wrappers import ASSIGNMENT, MENTIONS_SERVER, Wrapper, read_env_file, unwrap
+from kvplan.spec.launch.shell.wrappers import MENTIONS_SERVER, Wrapper, unwrap
 
 _DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
 # These only talk about a server.
-_BYSTANDERS = (
-    "echo",
-    "printf",
-    "pkill",
-    "pgrep",
-    "grep",
-    "kill",
-    "killall",
-    "ps",
-    "sed",
-    "awk",
-    "alias",
-    "trap",
-)
+_BYSTANDERS = re.compile(r"echo|printf|p?kill|killall|p?grep|ps|sed|awk|alias|trap")
+_SETS_UP_TOOLS = re.compile(r"activate|conda|bashrc|profile")
 
 
 @dataclass(slots=True)
@@ -38,12 +28,15 @@ class Shell:
     exported: dict[str, None] = field(default_factory=dict)
     image: str | None = None
     gpus: int | None = None
+    ram_limit: str | None = None
     every_branch: bool = False  # for scripts that start nothing unless they are given arguments
     functions: dict[str, syntax.Block] = field(default_factory=dict)
     launches: list[Launch] = field(default_factory=list)
     warnings: dict[str, None] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)  # about the conditions that lead to where we are
     exports_all: bool = False
+    hidden: dict[str, list[str] | None] | None = None  # in a function, the values that its locals hide
+    leaving: Literal["script", "loop"] | None = None
 
     def export(self, env: dict[str, str]) -> None:
         for name, value in env.items():
@@ -59,6 +52,8 @@ class Shell:
         first_doubt = len(self.doubts)
         with self.scope.budget:
             for operator, node in block:
+                if self.leaving:
+                    break
                 if operator == ";":
                     del self.doubts[first_doubt:]
                     outcome = self._node(node)
@@ -83,7 +78,10 @@ class Shell:
             case syntax.Function():
                 self.functions[node.name] = node.body
             case syntax.Group():
-                return self._block(node.body)
+                return (self._within(Wrapper(), {}) if node.is_subshell else self)._block(node.body)
+            case syntax.Not():
+                outcome = self._node(node.node)
+                return None if outcome is None else not outcome
         return True
 
     def _guarded(self, block: syntax.Block, first_doubt: int, is_condition: bool = False) -> bool | None:
@@ -128,23 +126,30 @@ class Shell:
     def _loop(self, node: syntax.Loop) -> None:
         if node.header[1:2] != ["in"]:
             launches = len(self.launches)
-            self._block(node.body)
+            self._goes_round(node.body)
             if len(self.launches) > launches:
-                self.warnings[f"Line {node.line}: this loop was read once; --replicas gives the count."] = (
-                    None
-                )
+                self._warn(f"Line {node.line}: this loop was read once; --replicas gives the count.")
             return
         for value in [value for word in node.header[2:] for value in self.scope.fields(word)]:
             self.scope.assign(node.header[0], value)
-            self._block(node.body)
+            if not self._goes_round(node.body):
+                break
+
+    def _goes_round(self, body: syntax.Block) -> bool:
+        self._block(body)
+        leaving, self.leaving = self.leaving, None if self.leaving == "loop" else self.leaving
+        return leaving is None
+
+    def _warn(self, text: str) -> None:
+        self.warnings[text] = None
 
     def _while(self, node: syntax.While) -> None:
         """Goes round while it uses up arguments. Any other such loop waits or restarts, and is read once."""
+        arguments = self.scope.arguments
         while self._block(node.condition) is not False:
-            arguments = len(self.scope.arguments)
-            self._block(node.body)
-            if len(self.scope.arguments) >= arguments:
+            if not self._goes_round(node.body) or self.scope.arguments == arguments:
                 break
+            arguments = self.scope.arguments
 
     def _command(self, command: syntax.Command) -> bool | None:
         words = command.words
@@ -152,8 +157,10 @@ class Shell:
             outcome = holds([word for word in self._as_if_unset(words[1:]) if word not in ("]", "]]")])
             self.doubts += [_unsettled(command.line)] if outcome is None else []
             return outcome
-        if words[:1] == ["(("]:
-            value = self.scope.arithmetic(" ".join(words[1:])) if len(words) > 3 else ""
+        if words[:1] in (["(("], ["let"]):
+            # Without blanks around it, a < or > has been taken for a redirection.
+            whole = len(words) > 3 or re.search(r"=|\+\+|--", "".join(words))
+            value = calculate(self.scope.text(" ".join(words[1:])), self.scope) if whole else ""
             return value != "0" if value.isdigit() else None
         start = next((at for at, word in enumerate(words) if not ASSIGNMENT.match(word)), len(words))
         if start == len(words) or words[start] in _DECLARATIONS:
@@ -163,29 +170,36 @@ class Shell:
         env = {
             name: self.scope.text(value) for name, _, value in (word.partition("=") for word in words[:start])
         }
+        if fields[:1] in (["read"], ["mapfile"], ["readarray"]):
+            take_input(command, fields, self.scope)
+            return None
+        if fields[:1] == ["getopts"] and len(fields) > 2:
+            return take_option(fields[1], fields[2], self.scope)
         launches = len(self.launches)
         self._document(command, fields)
         outcome = self.run(fields, env)
         if command.mended_line and len(self.launches) > launches and not words[0].startswith("-"):
             line = command.mended_line
-            self.warnings[f"Line {line} was read as part of the command above, though no \\ joins them."] = (
-                None
-            )
+            self._warn(f"Line {line} was read as part of the command above, though no \\ joins them.")
+        self._note_leaving(fields, started=len(self.launches) > launches)
         return outcome
 
+    def _note_leaving(self, words: list[str], *, started: bool) -> None:
+        """An exit that reports an error is passed over: the question is what a good run starts."""
+        if self.every_branch or self.hidden is not None:
+            return
+        exits = words in (["exit"], ["exit", "0"]) and self.launches and not self.doubts
+        if exits or (started and words[0] == "exec"):
+            self.leaving = "script"
+        elif words == ["break"] and not self.doubts:
+            self.leaving = "loop"
+
     def _declare(self, command: syntax.Command, exports: bool) -> None:
-        for at, word in enumerate(command.words):
-            name, equals, value = (word if ASSIGNMENT.match(word) else self.scope.text(word)).partition("=")
-            kept = self.scope.values.get(name[:-1], []) if name.endswith("+") else []
-            name = name.removesuffix("+")
-            if at in command.arrays:
-                self.scope.values[name] = kept + [v for w in command.arrays[at] for v in self.scope.fields(w)]
-                self.scope.budget.spend(len(kept))
-            elif equals:
-                self.scope.assign(name, "".join(kept[:1]) + self.scope.text(value))
-                self.scope.budget.spend(sum(map(len, kept[:1])))
-            if exports:
-                self.exported[name] = None
+        if self.hidden is not None and command.words[:1] == ["local"]:
+            for name in (word.partition("=")[0] for word in command.words[1:]):
+                self.hidden.setdefault(name, self.scope.values.get(name))
+        names = declare(command, self.scope)
+        self.exported |= dict.fromkeys(names if exports else ())
 
     def _document(self, command: syntax.Command, fields: list[str]) -> None:
         document = command.document
@@ -201,14 +215,12 @@ class Shell:
     def run(self, words: list[str], env: dict[str, str]) -> bool | None:
         """Looks for a server in one expanded command."""
         words = words[1:] if words[:1] == ["$"] else words  # a pasted prompt
-        if not words or words[0] in _BYSTANDERS or self._builtin(words):
+        if not words or self._builtin(words):
             return True
+        if _BYSTANDERS.fullmatch(words[0]):
+            return None
         if words[0] in self.functions:
-            self.export(env)
-            outer, self.scope.arguments = self.scope.arguments, words[1:]
-            outcome = self._block(self.functions[words[0]])
-            self.scope.arguments = outer
-            return outcome
+            return self._call(words, env)
         wrapper = unwrap(words, self.files)
         if wrapper.argv is not None and "--help" not in wrapper.argv:
             self._within(wrapper, env)._start(wrapper.argv)
@@ -218,16 +230,30 @@ class Shell:
             inner.read(wrapper.script)
         return {"true": True, ":": True, "false": False}.get(words[0])
 
+    def _call(self, words: list[str], env: dict[str, str]) -> bool | None:
+        outer = self.scope.arguments, self.hidden
+        hidden = {name: self.scope.values.get(name) for name in env}
+        self.scope.arguments, self.hidden = words[1:], hidden
+        self.export(env)
+        outcome = self._block(self.functions[words[0]])
+        self.scope.arguments, self.hidden = outer
+        for name, values in hidden.items():
+            self.scope.values.pop(name, None)
+            self.scope.values |= {} if values is None else {name: values}
+        return outcome
+
     def _builtin(self, words: list[str]) -> bool:
         name, arguments = words[0], words[1:]
         if name in ("source", ".") and arguments:
-            self.read(self.files.read(arguments[0]) or "")
+            is_tool = _SETS_UP_TOOLS.search(arguments[0])
+            self.read((self.files.read if is_tool else self.files.read_or_note)(arguments[0]) or "")
         elif name == "eval":
             self.read(" ".join(arguments))
         elif name == "unset":
             self.scope.values = {key: v for key, v in self.scope.values.items() if key not in arguments}
         elif name == "shift":
-            self.scope.arguments = self.scope.arguments[int("".join(arguments[:1]) == "2") + 1 :]
+            count = "".join(arguments[:1])[:4]
+            self.scope.arguments = self.scope.arguments[int(count) if count.isdecimal() else 1 :]
         elif name == "set" and arguments[:1] == ["--"]:
             self.scope.arguments = arguments[1:]
         elif name == "set" and any(re.fullmatch(r"[-+][a-z]*a[a-z]*", word[:20]) for word in arguments[:1]):
@@ -242,11 +268,12 @@ class Shell:
         scope = replace(self.scope, values=dict(self.scope.values))
         inner = replace(self, scope=scope, exported=dict(self.exported), gpus=wrapper.gpus or self.gpus)
         inner.export(env)
-        inner.image = wrapper.image or self.image
+        inner.image, inner.ram_limit = wrapper.image or self.image, wrapper.ram_limit or self.ram_limit
         if wrapper.in_container:
             inner.exported = dict.fromkeys(wrapper.passed_on)
-        for text in wrapper.env_files:
-            inner.export(read_env_file(text))
+            inner.export({name: placeholder(name) for name in wrapper.passed_on if name not in scope.values})
+        for name in wrapper.unset:
+            inner.exported.pop(name, None)
         inner.export(wrapper.env)
         return inner
 
@@ -258,7 +285,10 @@ class Shell:
             name: "".join(self.scope.values[name][:1]) for name in self.exported if name in self.scope.values
         }
         release = image_release(self.image) if self.image else None
-        self.launches.append(Launch(tuple(argv), env, release, None, self.gpus, image_warnings(self.image)))
+        notes = image_warnings(self.image)
+        self.launches.append(
+            Launch(tuple(argv), env, release, None, self.gpus, notes, ram_limit=self.ram_limit)
+        )
 
     def found(self) -> list[Launch]:
         return [replace(launch, warnings=(*launch.warnings, *self.warnings)) for launch in self.launches]

@@ -17,6 +17,7 @@ class Command:
     words: list[str] = field(default_factory=list)
     arrays: dict[int, list[str]] = field(default_factory=dict)  # the elements of the word at each index
     document: Token | None = None
+    string: str | None = None  # a here-string
     output: str | None = None
     mended_line: int | None = None  # the first line that was joined on without a backslash
 
@@ -55,9 +56,15 @@ class Function:
 @dataclass(slots=True)
 class Group:
     body: "Block"
+    is_subshell: bool = False  # in parentheses, in the background, or piped
 
 
-Node = Command | If | Case | Loop | While | Function | Group
+@dataclass(slots=True)
+class Not:
+    node: "Node"
+
+
+Node = Command | If | Case | Loop | While | Function | Group | Not
 Block = list[tuple[str, Node]]  # each with the operator before it
 
 
@@ -93,7 +100,8 @@ class _Parser:
                 separator = self.pop()
                 operator = separator if separator in ("&&", "||") else operator
             else:
-                block.append((operator, self.node()))
+                node = self.node()
+                block.append((operator, Group([(";", node)], True) if self.peek() in ("&", "|") else node))
                 operator = ";"
         self.depth -= 1
         return block
@@ -105,6 +113,9 @@ class _Parser:
 
     def node(self) -> Node:
         first, line = self.peek(), self.tokens[0].line
+        if first == "!" and self.peek(1) not in ("", "!"):
+            self.pop()
+            return Not(self.node())
         if first == "function" or (self.peek(1) == "(" and self.peek(2) == ")"):
             self.skip("function")
             name = self.pop()
@@ -116,7 +127,7 @@ class _Parser:
             self.skip(")")
             return Command(line, ["((", *words])
         if first in ("(", "{"):
-            return Group(self.closed(")" if self.pop() == "(" else "}"))
+            return Group(self.closed(")" if self.pop() == "(" else "}"), first == "(")
         if first == "if":
             return self.conditional(line)
         if first == "case":
@@ -152,6 +163,8 @@ class _Parser:
             token = self.tokens.popleft()
             if token.kind == "document":
                 command.document = token
+            elif token.kind == "string":
+                command.string = token.text
             elif token.kind == "output":
                 command.output = token.text
             elif token.text.endswith("=("):

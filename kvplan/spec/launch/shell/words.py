@@ -24,7 +24,7 @@ class UnclosedError(InputError):
 
 
 class Token(NamedTuple):
-    kind: str  # "word", "operator", "output" (a file that is written) or "document" (a here-document)
+    kind: str  # "word", "operator", "output" (a file that is written), or a here-"document" or here-"string"
     text: str
     line: int
     literal: bool = False  # a here-document that is not expanded
@@ -107,8 +107,8 @@ class _Scanner:
         if operator in ("<<", "<<-"):
             self.documents.append((len(self.tokens), target))
             self.tokens.append(Token("document", "", self.line))
-        elif operator == ">":
-            self.tokens.append(Token("output", target, self.line))
+        elif operator in (">", "<<<"):
+            self.tokens.append(Token("output" if operator == ">" else "string", target, self.line))
 
     def read_documents(self) -> None:
         for index, target in self.documents:

@@ -5,9 +5,10 @@ import re
 from dataclasses import dataclass, field
 
 from kvplan.spec.launch.found import Neighbours, is_server_entrypoint, is_sglang_image
+from kvplan.spec.launch.placeholders import PLACEHOLDER
+from kvplan.spec.launch.shell.assignments import ASSIGNMENT
 from kvplan.spec.launch.tokens import is_flag
 
-ASSIGNMENT = re.compile(r"[A-Za-z_]\w*\+?=", re.ASCII)
 MENTIONS_SERVER = re.compile(r"sglang(_router)?[./]launch_server|sglang[\s\\]+serve\b|dynamo\.sglang")
 
 _MODULE = re.compile(r"(-m)?(sglang(_router)?\.launch_server|dynamo\.sglang)|(.*/)?launch_server\.py")
@@ -26,11 +27,12 @@ class Wrapper:
     script: str | None = None  # or shell text that may
     arguments: list[str] = field(default_factory=list)  # of that script
     env: dict[str, str] = field(default_factory=dict)
-    env_files: list[str] = field(default_factory=list)  # their text
+    unset: list[str] = field(default_factory=list)
     passed_on: list[str] = field(default_factory=list)  # names whose values come from outside
     in_container: bool = False
     image: str | None = None
     gpus: int | None = None
+    ram_limit: str | None = None
 
 
 def unwrap(words: list[str], files: Neighbours) -> Wrapper:
@@ -51,6 +53,8 @@ def unwrap(words: list[str], files: Neighbours) -> Wrapper:
         if ASSIGNMENT.match(word):
             name, _, value = word.partition("=")
             wrapper.env[name] = value
+        elif at > 1 and words[at - 1] in ("-u", "--unset") and "env" in words[: min(at, 8)]:
+            wrapper.unset.append(word)
         elif is_sglang_image(image := word.removeprefix("--container-image=").removeprefix("docker://")):
             wrapper.image = wrapper.image or image
     return wrapper
@@ -58,7 +62,8 @@ def unwrap(words: list[str], files: Neighbours) -> Wrapper:
 
 def _finds_server(wrapper: Wrapper, words: list[str], at: int, files: Neighbours) -> bool:
     word, before = words[at], os.path.basename(words[at - 1]) if at else ""
-    serves = word == "serve" and (before == "sglang" or (at == 0 and wrapper.in_container))
+    is_sglang = before == "sglang" or before.startswith("${SGLANG")
+    serves = word == "serve" and (is_sglang or (at == 0 and wrapper.in_container))
     if serves or _MODULE.fullmatch(word):
         wrapper.argv = _without_launcher_flags(words[at + 1 :], "dynamo" in word)
     elif re.search(r"\s", word) and (MENTIONS_SERVER.search(word) or re.fullmatch(r"-[a-z]{0,4}c", before)):
@@ -79,7 +84,17 @@ def _without_launcher_flags(argv: list[str], dynamo: bool) -> list[str]:
         dropping = bool(re.fullmatch(own, word.partition("=")[0])) if is_flag(word) else dropping
         kept += [] if dropping else [word]
     names_model = any(word.partition("=")[0] in ("--model", "--model-path") for word in kept)
-    return ["--model-path", *kept] if kept and not is_flag(kept[0]) and not names_model else kept
+    return ["--model-path", *kept] if kept and _may_be_model(kept[0]) and not names_model else kept
+
+
+def _may_be_model(word: str) -> bool:
+    """`sglang serve $ARGS` may be given any flags."""
+    unknown = PLACEHOLDER.fullmatch(word)
+    return (
+        bool(re.search("MODEL|CKPT|CHECKPOINT|PATH|DIR", unknown[1].upper()))
+        if unknown
+        else not is_flag(word)
+    )
 
 
 def _container(wrapper: Wrapper, words: list[str], files: Neighbours, from_image: bool) -> list[str]:
@@ -113,7 +128,9 @@ def _container_option(wrapper: Wrapper, name: str, value: str, files: Neighbours
         wrapper.passed_on.append(variable)
         wrapper.env |= {variable: text} if equals else {}
     elif name == "--env-file":
-        wrapper.env_files.append(files.read(value) or "")
+        wrapper.env = read_env_file(files.read_or_note(value)) | wrapper.env
+    elif name in ("-m", "--memory"):
+        wrapper.ram_limit = value
     elif name == "--gpus" and "device=" in value:
         wrapper.gpus = value.count(",") + 1
     elif name == "--gpus" and re.fullmatch(r"[0-9]{1,4}", value):
