@@ -132,7 +132,9 @@ def _gunzip(name: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
     try:
         for packed in chunks:
             while packed:
-                if inflater.eof:  # `cat a.gz b.gz` is a gzip file too
+                if inflater.eof:  # `cat a.gz b.gz` is a gzip file too, and so is one padded with zeros
+                    if not (packed := packed.lstrip(b"\0")):
+                        break
                     inflater = zlib.decompressobj(wbits=31)
                 yield inflater.decompress(packed, _CHUNK_BYTES)
                 packed = inflater.unused_data if inflater.eof else inflater.unconsumed_tail

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Final
 
 from kvplan._errors import InputError
+from kvplan._units import MIB
 
 _AMOUNT: Final = re.compile(
     r"(\d{1,3}(?:,\d{3}){1,6}|\d[\d_]{0,24}|(?=\.\d))(?:\.(\d{0,24}))?(?:e([-+]?\d\d?))?\s*([a-zµ]*)",
@@ -42,6 +43,10 @@ def parse_tokens(value: str | int, what: str = "The token count") -> int:
 def parse_bytes(value: str | float, what: str = "The size") -> int:
     """GB and G are powers of 1000, GiB and Gi of 1024, as in Kubernetes. A bare number is bytes."""
     numerator, denominator = _parse(value, _BYTE_SCALES, what, "Write a size such as 512GiB, 1.5TiB or 2TB.")
+    if 0 < numerator < MIB * denominator and str(value).strip()[-1:].isdigit():
+        raise InputError(
+            f"{what} {value} has no unit, and is too few bytes. Write it as {value}GiB or {value}GB."
+        )
     return numerator // denominator
 
 

@@ -19,7 +19,7 @@ def test_what_is_no_count_is_refused_by_name(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "size"), [("1.5TiB", 3 * 2**39), ("2TB", 2 * 10**12), ("512Gi", 2**39), (100, 100)]
+    ("text", "size"), [("1.5TiB", 3 * 2**39), ("2TB", 2 * 10**12), ("512Gi", 2**39), (10000000, 10**7)]
 )
 def test_bytes(text, size):
     assert parse_bytes(text) == size
@@ -28,3 +28,8 @@ def test_bytes(text, size):
 @pytest.mark.parametrize(("text", "ms"), [("50", 50), ("2s", 2000), ("1.5min", 90_000), ("250µs", 0.25)])
 def test_durations(text, ms):
     assert parse_duration_ms(text) == ms
+
+
+def test_a_size_that_has_lost_its_unit_is_refused():
+    with pytest.raises(InputError, match="512GiB"):
+        parse_bytes("512", "--host-ram")

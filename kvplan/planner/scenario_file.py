@@ -3,8 +3,9 @@
 import math
 import os
 import re
+import shlex
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, fields, replace
 from typing import Any, Final, get_args
 
@@ -35,6 +36,7 @@ _ALIASES: Final = {
     "session_timeout": "session_timeout_s",
     "class": "classes",
 }
+_RESULT_OPTIONS: Final = ("json", "out", "attack_file")
 _GPU_SIZES: Final = {"memory": "memory_mib", "host_ram": "host_ram_mib"}
 _GPU_MAY_BE_ZERO: Final = ("nvlink_gb_s", "driver_mib")
 
@@ -87,8 +89,14 @@ def _scenario(document: Table, folder: str) -> Scenario:
         gpu=gpu or scenario.gpu,
         model=scenario.model and _beside(folder, scenario.model, if_exists=True),
         profile=scenario.profile and _beside(folder, scenario.profile),
-        launch=tuple(_beside(folder, launch, if_exists=True) for launch in scenario.launch),
+        launch=tuple(_beside(folder, launch, if_exists=True) for launch in _commands(scenario.launch)),
     )
+
+
+def _commands(launch: Sequence[str]) -> Sequence[str]:
+    """A list with a bare flag in it holds the words of one command."""
+    are_words = len(launch) > 1 and any(re.fullmatch(r"--[\w-]+(=\S*)?", word) for word in launch)
+    return [shlex.join(launch)] if are_words else launch
 
 
 def _workload(table: Table, folder: str) -> Workload:
@@ -154,7 +162,9 @@ def _known(table: Any, keys: Iterable[str], where: str, elsewhere: Iterable[str]
         name = _ALIASES.get(name, name)
         if name not in known:
             hint = did_you_mean(name[:100], known) or f" The keys are {', '.join(known)}."
-            if name in elsewhere:
+            if name in _RESULT_OPTIONS:
+                hint = f" Where results go is no part of a scenario: give --{key.strip('-')} to the command."
+            elif name in elsewhere:
                 hint = " It belongs higher up: in TOML a key is part of the last [table] above it."
             raise InputError(f"unknown key {_show(key)}{where and ' in '}{where}.{hint}")
         if name in result:

@@ -25,7 +25,7 @@ _AMOUNTS: Final = {
 }
 _NEED_SESSIONS: Final = ("turns", "think_time_s", "session_timeout_s", "keep_sessions_open")
 _NEED_TRACE: Final = ("columns", "time_unit", "speedup")
-_SET_BY_TRACE: Final = ("input", "classes", "sessions", "turns", "think_time_s")
+_SET_BY_TRACE: Final = ("input", "classes", "turns", "think_time_s")
 _UNSET: Final = Workload()
 
 

@@ -14,6 +14,7 @@ from kvplan.workload.generate import default_lengths
 from kvplan.workload.lengths import parse_length, parse_lengths
 from kvplan.workload.options import given, stated_limits, wants_logprobs
 from kvplan.workload.prefixes import prefix_start
+from kvplan.workload.sessions import with_open_sessions
 from kvplan.workload.table import MAX_TIME_NS, RequestTable
 from kvplan.workload.traces.read import read_trace
 from kvplan.workload.traces.trace import Trace
@@ -33,7 +34,9 @@ def trace_traffic(workload: Workload) -> Traffic:
         )
     table = _sped_up(_with_shared_prefix(table, workload), workload.speedup)
     limits = _limits(table, workload, name, exact=trace.exact)
-    if not limits.sessions and (idle := given(workload, ("session_timeout_s", "keep_sessions_open"))):
+    if not limits.sessions and (
+        idle := given(workload, ("sessions", "session_timeout_s", "keep_sessions_open"))
+    ):
         raise InputError(f"{idle[0]} applies to sessions, and {name} has none. Leave it out.")
     workload = replace(
         _arrivals(trace, workload, name, warnings), ignore_eos=workload.ignore_eos or trace.ignore_eos
@@ -41,7 +44,8 @@ def trace_traffic(workload: Workload) -> Traffic:
     traffic = Traffic(
         table, "timed" if trace.timed else "backlog", limits, None, trace.session_timeout_s, tuple(warnings)
     )
-    return with_arrivals(as_clients_send(traffic, workload, exact=trace.exact), workload)
+    traffic = with_arrivals(as_clients_send(traffic, workload, exact=trace.exact), workload)
+    return with_open_sessions(traffic, workload.sessions)
 
 
 def trace_defaults(workload: Workload) -> dict[str, Any]:
@@ -121,7 +125,8 @@ def _arrivals(trace: Trace, workload: Workload, name: str, warnings: list[str]) 
         return workload
     if trace.rate is not None:
         workload = replace(workload, rate=trace.rate * workload.speedup)
-    if workload.speedup != 1 and workload.rate in (None, float("inf")):
+    has_delays = any(trace.requests.values("think_ns"))
+    if workload.speedup != 1 and workload.rate in (None, float("inf")) and not has_delays:
         raise InputError(f"{name} has no arrival times for --speedup to scale. Give --rate or --concurrency.")
     if trace.rate is None and trace.concurrency is None:
         warnings.append(
@@ -155,7 +160,7 @@ def _limits(table: RequestTable, workload: Workload, name: str, *, exact: bool) 
     return Limits(
         max_input_tokens=max_input or longest,
         max_output_tokens=max_output,
-        sessions=len(history),  # on a slow server all of them overlap
+        sessions=len(history),
         max_session_tokens=max(history.values(), default=0),
         prompt_logprobs=any(map(wants_logprobs, starts)),
     )

@@ -149,3 +149,14 @@ def test_damaged_files_give_a_message_or_a_scenario(read):
         except InputError as error:
             assert len(str(error)) < 1500
     assert 0 < accepted < 400
+
+
+def test_a_launch_may_be_a_list_of_words(tmp_path):
+    (tmp_path / "plan.toml").write_text('launch = ["--tp", "8", "--served-model-name", "a b"]')
+    assert read_scenario(tmp_path / "plan.toml").launch == ("--tp 8 --served-model-name 'a b'",)
+
+
+def test_options_for_results_are_sent_to_the_command(tmp_path):
+    (tmp_path / "plan.toml").write_text('out = "report.html"')
+    with pytest.raises(InputError, match="give --out to the command"):
+        read_scenario(tmp_path / "plan.toml")

@@ -37,6 +37,8 @@ DATES = "time,input,output\n01/02/2024 23:59:00,1,1\n02/02/2024 00:01:00,1,1\n"
         ("0,10,5\n1,10,5\n", 1, "no header"),
         ("time,input,output\n5,1,1\n", 2, "unit of time.*--time-unit"),
         ("time;input;output\n2024-01-01 10:00:00Z;1;1\n2024-01-01 11:00:00;1;1\n", 3, "time zones"),
+        ("time,input,output\n23-11-16 10:00:00,1,1\n23-11-17 10:00:00,1,1\n", 2, "dmy or --time-unit ymd"),
+        ('[2025-01-01 10:00:00] Ready\n[2025-01-01 10:00:01] {"timestamp": "2025-01', 2, "not valid JSON"),
         ("time,input,output\n15:46.7,1,1\n", 2, "neither a number nor a date"),
         ("time,input,output\n23:59:00,1,1\n00:01:00,1,1\n", 2, "midnight"),
         ("time_s;input;output\n5;1;1\n1.300;1;1\n", 3, "decimals or thousands"),

@@ -568,3 +568,31 @@ def test_damaged_files_give_a_message_or_sound_traffic(load, name, rounds=80):
             assert sum(tokens for _, tokens in request.prefix) <= request.input_tokens, text
             assert 1 <= request.input_tokens <= traffic.limits.max_input_tokens, text
             assert 1 <= request.output_tokens <= traffic.limits.max_output_tokens, text
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "second", "options"),
+    [
+        ("time", "2023-11-16 AM 11:00:00", "2023-11-17 PM 01:00:00", {}),
+        ("time", "2023/11/16 上午 11:00:00", "2023/11/17 下午 1:00:00", {}),
+        ("time", "2023-11-16 11.00.00", "2023-11-17 13.00.00", {}),
+        ("time", "23-11-16 11:00:00", "23-11-17 13:00:00", {"time_unit": "ymd"}),
+        ("Date,Time", "2023-11-16,11:00:00", "2023-11-17,13:00:00", {}),
+        ("[2025-01-01 10:00:00] export\ntime", "2023-11-16 11:00:00", "2023-11-17 13:00:00", {}),
+    ],
+)
+def test_more_ways_to_write_26_hours(load, header, first, second, options):
+    traffic = load(f"{header},input,output\n{first},1,1\n{second},2,2\n", **options)
+    assert [request.arrival_ns for request in traffic.requests] == [0, 26 * 3600 * 10**9]
+
+
+def test_a_short_row_is_reported(load):
+    assert "line 3: a row has fewer cells" in load("id,input,output,total\na,1,2,3\n1,2,3\n").warnings[0]
+
+
+def test_usage_in_a_gateways_log(load):
+    usage = {"input_tokens": 10, "cache_read_input_tokens": 900, "output_tokens": 5}
+    text = "\n".join(json.dumps({"ts": 1_700_000_000 + s, "response": {"usage": usage}}) for s in (0, 4))
+    flat = "created,usage.prompt_tokens,usage.completion_tokens\n1700000000,910,5\n1700000004,910,5\n"
+    for content in (text, flat, gzip.compress(flat.encode()) + bytes(9)):
+        assert [request[:3] for request in load(content).requests] == [(0, 910, 5), (4 * 10**9, 910, 5)]

@@ -15,9 +15,9 @@ _COMMON_NAMES: Final = {
     "time": "timestamp time ts arrivedat arrival arrivaltime created createdat starttime "
     "requesttime datetime",
     "input": "inputlength inputtokens prompttokens contexttokens requesttokens numprefilltokens inputlen "
-    "promptlen promptlength isl inputsequencelength input",
+    "promptlen promptlength isl inputsequencelength usageprompttokens usageinputtokens input",
     "output": "outputlength outputtokens completiontokens generatedtokens responsetokens numdecodetokens "
-    "outputlen completionlen osl outputsequencelength output",
+    "outputlen completionlen osl outputsequencelength usagecompletiontokens usageoutputtokens output",
     "hash_ids": "hashids",
 }
 _ROLES: Final = (*_COMMON_NAMES, "session", "delay", "conversation")

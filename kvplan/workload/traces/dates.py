@@ -12,6 +12,9 @@ _CLOCK: Final = re.compile(
     r"(?P<zone>[a-z]{1,5}\b)?\s*(?:(?P<sign>[-+])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?",
     re.ASCII,
 )
+_HALF_BEFORE_CLOCK: Final = re.compile(r"(\b[ap]m|上午|下午|午前|午後|오전|오후) ?$")
+_AFTERNOON: Final = ("pm", "下午", "午後", "오후")
+_DOTTED_CLOCK: Final = re.compile(r"(?<=\d[ t])(\d\d?)\.(\d\d)\.(\d\d)(?!\d)", re.ASCII)
 _COMPACT: Final = re.compile(r"(20\d\d)(\d\d)(\d\d)[t_ -]?(\d\d)(\d\d)(\d\d)(?!\d)", re.ASCII)
 _EPOCH_DAY: Final = date(1970, 1, 1).toordinal()
 
@@ -22,24 +25,28 @@ class Moment(NamedTuple):
 
 
 def parse_moment(text: str, order: str) -> Moment | None:
-    """`order` is "dmy" or "mdy", for dates such as 01/02/2024."""
+    """`order` is "dmy" or "mdy" for dates such as 01/02/2024, or "ymd" for 24-02-01."""
     text = text.strip().lower()[:100]
     if compact := _COMPACT.match(text):
         text = "{}-{}-{} {}:{}:{}".format(*compact.groups()) + text[compact.end() :]
+    text = text if ":" in text else _DOTTED_CLOCK.sub(r"\1:\2:\3", text)
     clock = _CLOCK.search(text)
     if clock is None:
         return None
+    before, half = text[: clock.start()], clock["half"]
+    if word := _HALF_BEFORE_CLOCK.search(before):
+        before, half = before[: word.start()], "p" if word[1] in _AFTERNOON else "a"
     hour, minute, second = int(clock["hour"]), int(clock["minute"]), int(clock["second"] or 0)
-    if hour > (12 if clock["half"] else 23) or minute > 59 or second > 60:
+    if hour > (12 if half else 23) or minute > 59 or second > 60:
         return None
-    if clock["half"]:
-        hour = hour % 12 + 12 * (clock["half"] == "p")
+    if half:
+        hour = hour % 12 + 12 * (half == "p")
     zone = clock["zone"] or ""
     if clock["sign"]:
         minute -= int(clock["sign"] + "1") * (int(clock["hours"]) * 60 + int(clock["minutes"] or 0))
     if clock["sign"] or zone in ("z", "gmt"):
         zone = "utc"
-    rest = f"{text[: clock.start()]} {text[clock.end() :]}".strip()
+    rest = f"{before} {text[clock.end() :]}".strip()
     if not rest and not clock["second"]:  # 15:46 may be minutes and seconds
         return None
     day, zone = (_day(rest, order), zone) if rest else (0, "no date")
@@ -60,6 +67,10 @@ def _day(text: str, order: str) -> int | None:
     elif named or len(parts) != 3:
         return None
     elif len(parts[0]) == 4:
+        year, month, day = parts
+    elif order == "ymd":
+        if not re.fullmatch(r"\d\d-\d\d-\d\d ?t?", text):
+            return None
         year, month, day = parts
     elif order == "dmy" or re.search(r"\d\.\s?\d", text):  # no country puts the month first with dots
         day, month, year = parts

@@ -15,6 +15,7 @@ from kvplan.workload.traces.trace import BATCH_ROWS, MAX_BLANK_LINES, MAX_LINE_C
 _DELIMITERS: Final = "\t;,| "
 _MAX_HEADER_CHARS: Final = 100_000
 _RULE: Final = re.compile(r"[-:=+ ]*")  # under the header of a printed table
+_TIME_OF_DAY: Final = re.compile(r" *\d\d?:\d\d")
 
 
 class Header(NamedTuple):
@@ -74,6 +75,7 @@ def read_delimited(header: Header, lines: Iterable[str], choices: Choices) -> Tr
     rows = Rows(header.form, header.columns, choices, header.delimiter)
     positions = {role: header.names.index(name) for role, name in header.columns.items()}
     needed = max(positions[role] for role in ("time", "input", "output") if role in positions) + 1
+    dates = next((at for at, name in enumerate(header.names) if simplify(name) in ("date", "day")), None)
     skipped = 0
     for batch in _batches(header, lines):
         width, at = len(header.names), positions["input"]
@@ -86,6 +88,8 @@ def read_delimited(header: Header, lines: Iterable[str], choices: Choices) -> Tr
         if skipped > MAX_BLANK_LINES + 2 * len(rows):
             raise BadLine(batch[-1][0], f"over the limit of {MAX_BLANK_LINES:,} blank lines.")
         columns = {role: [cells[position] for _, cells in kept] for role, position in positions.items()}
+        if dates is not None and _TIME_OF_DAY.match("".join(columns.get("time", [])[:1])):
+            columns["time"] = [f"{cells[dates]} {cells[positions['time']]}" for _, cells in kept]
         rows.add([line for line, _ in kept], columns)
     return rows.finish()
 
@@ -117,6 +121,8 @@ def _is_request(line: int, cells: list[str], header: Header, needed: int, rows: 
         return False
     if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
         raise BadLine(line, f"it has {len(cells)} cells, where the header has {width}. Correct or remove it.")
+    if any(header.names[len(cells) :]):
+        rows.note(line, "a row has fewer cells than the header, and the last are taken to be the empty ones")
     cells += [""] * (width - len(cells))
     name = header.columns["input"]
     return simplify(cells[header.names.index(name)]) != simplify(name)  # files joined with their headers

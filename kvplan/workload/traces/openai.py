@@ -1,13 +1,17 @@
 """OpenAI usage records: completions, the Responses API, batch outputs and saved streams."""
 
 from collections.abc import Iterator
-from typing import Any
+from itertools import chain
+from typing import Any, Final
 
 from kvplan.workload.traces.columns import Choices, Format
 from kvplan.workload.traces.records import Record, Records, lowered
 from kvplan.workload.traces.rows import Rows
 from kvplan.workload.traces.served import Served, served_trace
 from kvplan.workload.traces.trace import BadLine, Trace, Unusable
+
+_TIMES: Final = ("created", "created_at", "timestamp", "ts")
+_COUNTED_APART: Final = ("cache_read_input_tokens", "cache_creation_input_tokens")  # by the Messages API
 
 
 def is_openai(record: Record) -> bool:
@@ -20,10 +24,12 @@ def is_usage_bucket(record: Record) -> bool:
     return {"start_time", "end_time", "results"} <= lowered(record).keys()
 
 
-def read_openai(records: Records, choices: Choices) -> Trace:
+def read_openai(records: Iterator[tuple[int, Record]], choices: Choices) -> Trace:
     names = {"time": "created", "input": "usage.prompt_tokens", "output": "usage.completion_tokens"}
-    rows = Rows(Format("OpenAI usage", time_unit="s", zero_output_failed=True), names, choices)
-    return served_trace(rows, _requests(records, rows))
+    first = next(records)
+    unit = "s" if _body(first[1]).keys() & {"created", "created_at"} else None  # a gateway may use any
+    rows = Rows(Format("OpenAI usage", time_unit=unit, zero_output_failed=True), names, choices)
+    return served_trace(rows, _requests(chain([first], records), rows))
 
 
 def _body(record: Record) -> Record:
@@ -37,6 +43,8 @@ def _requests(records: Records, rows: Rows) -> Iterator[Served]:
     for line, record in records:
         body = _body(record)
         usage = lowered(body.get("usage"))
+        if body.keys().isdisjoint(_TIMES):  # a gateway's log may have it outside the response
+            body["created"] = _either(lowered(record), *_TIMES)
         if str(body.get("object")).endswith(".chunk"):
             stream = str(body.get("id"))
             streams[stream] = _served(line, body, usage) if usage else streams.get(stream, line)
@@ -57,12 +65,15 @@ def _requests(records: Records, rows: Rows) -> Iterator[Served]:
 
 def _served(line: int, body: Record, usage: Record) -> Served:
     details = lowered(_either(usage, "prompt_tokens_details", "input_tokens_details"))
+    prompt = _either(usage, "prompt_tokens", "input_tokens")
+    if type(prompt) is int and "prompt_tokens" not in usage:
+        prompt += sum(tokens for key in _COUNTED_APART if type(tokens := usage.get(key)) is int)
     return Served(
         line,
-        _either(body, "created", "created_at", "timestamp"),
-        _either(usage, "prompt_tokens", "input_tokens"),
+        _either(body, *_TIMES),
+        prompt,
         _either(usage, "completion_tokens", "output_tokens"),  # reasoning tokens are part of it
-        details.get("cached_tokens"),
+        details.get("cached_tokens") or usage.get("cache_read_input_tokens"),
     )
 
 

@@ -67,16 +67,15 @@ def _read_trace(path: str, columns: str | None, time_unit: str | None, identity:
 
 def _read(lines: Iterator[str], choices: Choices) -> Trace:
     above: list[Header] = []  # lines that may be a title, split as if they were the header
-    in_server_log = False
-    line = 0
+    server_lines = 0  # one alone may be a title
     for line, text in enumerate(lines, 1):
         if line > MAX_BLANK_LINES:
             raise BadLine(line, f"over the limit of {MAX_BLANK_LINES:,} blank lines.")
         if not text.strip(" \t,;"):
             continue
-        in_server_log = in_server_log or _SERVER_LINE.match(text) is not None
+        server_lines += _SERVER_LINE.match(text) is not None
         is_event = not choices.names and sglang_log.is_log_event(text)
-        if in_server_log or is_event or len(above) == _MAX_TITLE_LINES:
+        if server_lines > 1 or is_event or len(above) == _MAX_TITLE_LINES:
             if trace := sglang_log.read_log(enumerate(chain([text], lines), line), choices):
                 return trace
             break
@@ -91,7 +90,7 @@ def _read(lines: Iterator[str], choices: Choices) -> Trace:
                 raise BadLine(stray.line, f"this row stands above the header, on line {line}. Move it down.")
             return read_delimited(header, lines, choices)
         above.append(header)
-    raise _not_a_trace(above, in_server_log, choices)
+    raise _not_a_trace(above, server_lines > 0, choices)
 
 
 def _is_data(row: Header, header: Header) -> bool:

@@ -15,9 +15,10 @@ from kvplan.workload.traces.served import Served, served_trace
 from kvplan.workload.traces.trace import MAX_BLANK_LINES, BadLine, Trace
 
 _EVENT: Final = re.compile(
-    r'(?P<json>\{(?=.{0,400}?"event": ?"request\.))'
+    r'(?P<json>\{(?=.{0,400}?(?i:"event": ?"request\.)))'
     r"|(?P<received>Receive: obj=)|(?P<finished>Finish: obj=)|(?P<stats>Req ?Time ?Stats\()"
 )
+_CUT_EVENT: Final = re.compile(r'\] (\{"timestamp")(?!.*"event": ?"\w+[."])')
 _MAX_EVENT_COLUMN: Final = 600  # past a container's and a logger's prefixes, but not deep into a prompt
 _STAMP: Final = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?")
 _META_FIELD: Final = re.compile(r"'(\w+)': ('[^']*'|[-\w.+]+)")
@@ -48,6 +49,8 @@ def read_log(lines: Iterable[tuple[int, str]], choices: Choices) -> Trace | None
         if event := _EVENT.search(text, 0, _MAX_EVENT_COLUMN):
             log.read(line, text, event)
             last_event = line
+        elif cut := _CUT_EVENT.search(text, 0, _MAX_EVENT_COLUMN):
+            decode(line, text, cut.start(1))  # raises, unless it is some other whole record
         elif line - last_event > MAX_BLANK_LINES:
             raise BadLine(line, f"over the limit of {MAX_BLANK_LINES:,} lines in a row without a request.")
     return log.trace() if last_event else None
@@ -67,7 +70,7 @@ class _Log:
         stamps = _STAMP.findall(text, 0, event.start())
         time = _seconds(stamps[-1]) if stamps else None
         if event["json"]:
-            self._read_json(line, decode(line, text, event.start())[0], time)
+            self._read_json(line, lowered(decode(line, text, event.start())[0]), time)
         elif event["stats"]:
             self._read_stats(line, text[event.end() :][:2000], time)
         elif event["received"]:
@@ -114,10 +117,10 @@ class _Log:
 
     def _read_json(self, line: int, record: Record, time: float | None) -> None:
         time = _seconds(record.get("timestamp")) or time
-        rids = record.get("rid")
-        if record.get("event") == "request.received":
+        rids, event = record.get("rid"), str(record.get("event")).lower()
+        if event == "request.received":
             self.received |= {str(rid): (line, time) for rid in (rids if isinstance(rids, list) else [rids])}
-        elif record.get("event") == "request.finished":
+        elif event == "request.finished":
             outs, token_ids = record.get("out"), lowered(record.get("obj")).get("input_ids")
             for out in outs if isinstance(outs, list) and outs else [outs]:
                 meta = lowered(lowered(out).get("meta_info"))

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from operator import sub
 from typing import Any, Final
 
 from kvplan._errors import InputError
@@ -14,7 +15,7 @@ from kvplan.workload.traces.numbers import NumberColumn, is_blank, looks_like_nu
 from kvplan.workload.traces.trace import BadLine, quote
 
 US_PER_UNIT: Final = {"ns": 1e-3, "us": 1, "ms": 1e3, "s": 1e6, "min": 6e7, "h": 3.6e9, "days": 8.64e10}
-_DATE_ORDERS: Final = ("dmy", "mdy")
+_DATE_ORDERS: Final = ("dmy", "mdy", "ymd")
 _SPELLINGS: Final = {
     "ns": "ns nanos nanosecond nanoseconds",
     "us": "us µs usec micros microsecond microseconds",
@@ -35,7 +36,7 @@ def parse_time_unit(text: str) -> str:
     if word not in _UNITS and word not in _DATE_ORDERS:
         raise InputError(
             f"--time-unit cannot be {quote(text)}. Give one of {', '.join(US_PER_UNIT)}; "
-            "or dmy or mdy for dates such as 01/02/2024."
+            "or dmy, mdy or ymd for dates such as 01/02/2024."
         )
     return _UNITS.get(word, word)
 
@@ -77,17 +78,21 @@ class TimeColumn:
         if self.unit == "date":
             self._extend_dates(lines, cells)
         else:
-            times = self._from_numbers(lines, cells)
-            for reading in self.readings.values():
-                reading.extend(times)
+            self._extend_readings(self._from_numbers(lines, cells))
+
+    def _extend_readings(self, times: "array[int]") -> None:
+        if len(self.readings) > 1:
+            self.readings.pop("ymd", None)  # only a year of two digits needs it
+        for reading in self.readings.values():
+            reading.extend(times)
 
     def microseconds(self) -> "array[int]":
         times, *others = self.readings.values()
-        if others and times != others[0] and len({a - b for a, b in zip(times, others[0], strict=True)}) > 1:
+        if any(times != other and len(set(map(sub, times, other))) > 1 for other in others):
+            ways = " or ".join(f"--time-unit {order}" for order in self.readings)
             raise BadLine(
                 self.first[0],
-                f"in {quote(self.first[1])} the day or the month could come first, and no row settles it. "
-                "Add --time-unit dmy or --time-unit mdy.",
+                f"in {quote(self.first[1])} no row settles which part is the day. Add {ways}.",
             )
         if self.zone == "no date" and max(times) - min(times) > _HALF_DAY_US and times[-1] < times[0]:
             raise BadLine(
@@ -133,8 +138,7 @@ class TimeColumn:
 
     def _extend_dates(self, lines: Sequence[int], cells: Sequence[Any]) -> None:
         if (times := self._from_iso(cells)) is not None:
-            for reading in self.readings.values():
-                reading.extend(times)
+            self._extend_readings(times)
             return
         for line, cell in zip(lines, cells, strict=True):
             if is_blank(cell):
