@@ -49,8 +49,7 @@ def _find(name: str) -> Model:
         return fetch_model(name, _way_out(name))
     if "/" in name or name.endswith(".json"):
         raise InputError(f"The model {name} does not exist on this machine.{_way_out(name)}")
-    known = ", ".join(_last_part(known) for known in model_names())
-    raise InputError(f"Unknown model {name!r}.{_way_out(name)} Presets: {known}.")
+    raise InputError(f"Unknown model {name!r}.{_way_out(name)}")
 
 
 def _last_part(name: str) -> str:
@@ -61,4 +60,4 @@ def _last_part(name: str) -> str:
 
 def _way_out(name: str) -> str:
     close = did_you_mean(_last_part(name), map(_last_part, model_names()))
-    return f"{close} Give --model a preset, a Hub name, or the path of the model's config.json."
+    return f"{close} Give --model a preset (see `planner models`), a Hub name, or the path of a config.json."
