@@ -68,6 +68,9 @@ class HiSparseMemory(Memory):
         return new_tokens
 
     def preallocate(self, req: Req, length: int) -> None:
+        if round_up(length, self.page_size) > self.free:  # fatal, but SGLang takes the host slots first
+            req.stored = length
+            self.copy_to_host(req)
         super().preallocate(req, length)
         if self._stale_rows:
             self._stale[req.index] = self._stale_rows.popleft()

@@ -11,6 +11,7 @@ OutOfMemoryText = Literal["misspelt", "plain", "by_component"]
 
 _RECORDED_ON_0_5 = (
     "mixed chunks",
+    "overlap scheduling",
     "a prefill server",
     "a decode server",
     "HiSparse on a decode server",
@@ -18,7 +19,6 @@ _RECORDED_ON_0_5 = (
 )
 _RECORDED_ON_1_0 = (
     *_RECORDED_ON_0_5,
-    "overlap scheduling",
     "HiSparse on a unified server",
     "speculation",
     "streaming sessions on a decode server",
