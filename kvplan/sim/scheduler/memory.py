@@ -39,7 +39,7 @@ class Memory:
             self.states = StateCache(self.page_size, capacity.state_slots, per_request, cuts)
         in_pairs = drafts_with_eagle(settings)
         self.cache = self.states or RadixCache(self.page_size, release.cache_splits_at_prompt, in_pairs)
-        self._flat_check = _flat_check_tokens(settings, release)
+        self._flat_check = flat_check_tokens(settings, release)
 
     def available(self) -> int:
         """The allocator's `available_size`."""
@@ -228,7 +228,7 @@ class Memory:
         )
 
 
-def _flat_check_tokens(settings: Settings, release: Release) -> int:
+def flat_check_tokens(settings: Settings, release: Release) -> int:
     """What the decode check asks for each request, where it does not count the pages really needed."""
     speculation, size = settings.speculation, settings.page_size
     if not release.decode_check_counts_pages:
