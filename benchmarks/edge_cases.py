@@ -23,6 +23,7 @@ Judge = Callable[[Bound], Bound]
 
 _DENSE = find_model("Llama-3.1-8B-Instruct")
 _SPARSE = replace(find_model("DeepSeek-V3.2"), index_topk=64)  # so that buffers can be small
+_DRAFTS = (Speculation(), Speculation(), Speculation("EAGLE", 1, 1, 2), Speculation("EAGLE", 3, 4, 8))
 _HYBRID = find_model("GLM-5.3-Flash")
 
 
@@ -98,12 +99,12 @@ def _draw(rng: random.Random, release: Release, recordable: bool) -> tuple[Platf
         history = rng.randint(1, 3) * (limits.max_input_tokens + limits.max_output_tokens)
         limits = replace(limits, sessions=rng.randint(1, 4), max_session_tokens=history)
         limits = replace(limits, sessions_only=rng.random() < 0.5)
-    ranks = 2 if hisparse and not recordable and rng.random() < 0.2 else 1
+    ranks = 2 if not (hybrid or recordable) and rng.random() < 0.2 else 1
     # The engine reserves at most this much of an output. Real outputs are often several times longer.
     clip = rng.choice([4096, limits.max_output_tokens // 4 + 1])
     flags = Flags(
         role=role,
-        tp_size=1 if model is _DENSE else 8,
+        tp_size=ranks if model is _DENSE else 8,
         attn_dp_size=ranks,
         page_size=page,
         mem_fraction_static=0.85,
@@ -115,9 +116,12 @@ def _draw(rng: random.Random, release: Release, recordable: bool) -> tuple[Platf
         disable_radix_cache=role == "unified" and (hisparse or (not sessions and rng.random() < 0.25)),
         disable_overlap_schedule=rng.random() < 0.3 or (recordable and release.name != KNOWN_RELEASES[-1]),
         enable_mixed_chunk=role == "unified" and not hisparse and rng.random() < 0.15,
-        enable_streaming_session=sessions,
-        hisparse=HiSparse(rng.randint(1, 4), rng.choice([128, 256]), 64) if hisparse else None,
-        speculation=Speculation() if not recordable and rng.random() < 0.15 else None,
+        enable_streaming_session=sessions and (recordable or rng.random() < 0.85),
+        max_queued_requests=rng.randint(1, 8) if not recordable and rng.random() < 0.1 else None,
+        prefill_max_requests=rng.randint(1, 2) if rng.random() < 0.15 else None,
+        max_prefill_tokens=rng.choice([None, None, None, 300]),
+        hisparse=HiSparse(rng.randint(1, 4), rng.choice([128, 256, 1024]), 64) if hisparse else None,
+        speculation=rng.choice(_DRAFTS) if not recordable and rng.random() < 0.15 else None,
         env=(("SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION", str(clip)),),
     )
     servers = [flags]
@@ -197,4 +201,7 @@ def broken_promises(case: Case, traffic: Traffic) -> tuple[list[Failure], int]:
     """What `safe` rules out and the simulator shows all the same; and how many retractions there were."""
     run = simulate(case.deployment, traffic, timeline=False)
     allowed = {"timeout", "retraction"} if case.can_retract else {"timeout"}
-    return [failure for failure in run.failures if failure.kind not in allowed], run.metrics.retractions
+    failures = [failure for failure in run.failures if failure.kind not in allowed]
+    if not run.metrics.retractions:  # then a full queue turned away only what had just arrived
+        failures = [failure for failure in failures if "queue is full" not in failure.message]
+    return failures, run.metrics.retractions

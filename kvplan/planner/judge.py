@@ -92,8 +92,13 @@ def wont_start_answer(kind: Kind, question: Question, launched: Launched, failur
         assumed=question.assumed | ({} if question.scenario.gpus else {"gpus": gpus}),
         servers=tuple(_plan(flags, count, release, ServerMemory()) for flags, count in launched),
         failures=(failure,),
-        warnings=question.warnings,
+        warnings=(*question.warnings, *_not_modelled(launched)),
     )
+
+
+def _not_modelled(launched: Launched) -> list[str]:
+    names = ", ".join(name for flags, _ in launched for name in flags.unmodelled)
+    return [f"This was judged without {names}, which is not modelled and may let it start."] if names else []
 
 
 def launched_of(deployment: Deployment) -> Launched:

@@ -1,6 +1,8 @@
 """From a scenario to the platform, the launches and the traffic that it names."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from kvplan._errors import InputError, did_you_mean
@@ -17,7 +19,7 @@ from kvplan.spec.models import find_model
 from kvplan.spec.profile import Profile
 from kvplan.spec.releases import NEWEST_RELEASE, find_release
 from kvplan.spec.server import Deployment, Platform, Router, Tier
-from kvplan.spec.startup import start_tier
+from kvplan.spec.startup import check_pair, start_tier
 from kvplan.workload.build import build_traffic, mean_lengths, workload_defaults
 from kvplan.workload.traffic import Limits, Traffic
 
@@ -54,6 +56,7 @@ class Question:
         return self.deployment([start_tier(flags, count, self.platform) for flags, count in launched])
 
     def deployment(self, tiers: Sequence[Tier]) -> Deployment:
+        check_pair(tiers)
         scenario = self.scenario
         router = scenario.router or DEFAULT_ROUTER
         faults = frozenset(scenario.faults)
@@ -103,31 +106,31 @@ def requests_at_once(deployment: Deployment, traffic: Traffic) -> int:
 
 def ask(scenario: Scenario, default_launch: bool = False) -> Question:
     _check_numbers(scenario)
+    sample = _note_sessions_only(build_traffic(scenario.workload, FEWEST_REQUESTS))
     texts = [scenario.launch] if isinstance(scenario.launch, str) else list(scenario.launch)
     if default_launch and not texts:
-        texts = [_default_launch(scenario)]
+        texts = [_default_launch(scenario, sample.limits)]
     launches = [launch for text in texts for launch in read_launch(text)]
-    named_release = next((launch.release for launch in launches if launch.release), None)
-    release = find_release(scenario.sglang or named_release or NEWEST_RELEASE)
+    named_release = scenario.sglang or _agreed("--sglang", [launch.release for launch in launches])
+    release = find_release(named_release or NEWEST_RELEASE)
     servers = [launch_flags(launch, release) for launch in launches]
-    named_model = next((flags.model_path for flags in servers if flags.model_path), None)
-    quantization = scenario.quantization or next((f.quantization for f in servers if f.quantization), None)
-    require_model(scenario.model or named_model)
-    model = find_model(scenario.model or named_model or DEFAULT_MODEL, quantization)
-    gpu = scenario.gpu if isinstance(scenario.gpu, Gpu) else find_gpu(scenario.gpu or DEFAULT_GPU)
-    host_ram = (
-        gpu.host_ram_mib * MIB if scenario.host_ram is None else parse_bytes(scenario.host_ram, "--host-ram")
+    named_model = scenario.model or _agreed("--model", [flags.model_path for flags in servers])
+    quantization = scenario.quantization or _agreed(
+        "--quantization", [flags.quantization for flags in servers]
     )
+    require_model(named_model)
+    model = find_model(named_model or DEFAULT_MODEL, quantization)
+    gpu = scenario.gpu if isinstance(scenario.gpu, Gpu) else find_gpu(scenario.gpu or DEFAULT_GPU)
+    host_ram = _host_ram_bytes(scenario, gpu, launches)
     platform = Platform(model, gpu, release, host_ram, _profile(scenario))
     servers = [replace(flags, model_path=flags.model_path or model.name) for flags in servers]
     launched = _counted(scenario, launches, servers)
-    sample = _note_sessions_only(build_traffic(scenario.workload, FEWEST_REQUESTS))
 
     defaults = {
-        "model": (scenario.model or named_model, model.name),
+        "model": (named_model, model.name),
         "gpu": (scenario.gpu, gpu.name),
         "host_ram": (scenario.host_ram, format_bytes(host_ram)),
-        "sglang": (scenario.sglang or named_release, release.name),
+        "sglang": (named_release, release.name),
     }
     assumed = {name: default for name, (given, default) in defaults.items() if given is None}
     if texts and not scenario.launch:
@@ -155,9 +158,30 @@ def gpus_of(launched: Launched) -> int:
     return sum(flags.tp_size * flags.dp_size * count for flags, count in launched)
 
 
-def _default_launch(scenario: Scenario) -> str:
+def _default_launch(scenario: Scenario, limits: Limits) -> str:
     gpus = DEFAULT_GPUS if scenario.gpus is None else scenario.gpus // max(scenario.replicas, default=1)
-    return f"--tp-size {max(gpus, 1)}" + " --enable-streaming-session" * bool(scenario.workload.sessions)
+    return f"--tp-size {max(gpus, 1)}" + " --enable-streaming-session" * bool(limits.sessions)
+
+
+def _agreed(option: str, values: Iterable[str | None]) -> str | None:
+    """What the launches say, where a prefill and a decode server must say the same."""
+    named = list(dict.fromkeys(filter(None, values)))
+    if len(named) > 1:
+        raise InputError(
+            f"The launches disagree: {' and '.join(named)}. Make them alike, or choose with {option}."
+        )
+    return named[0] if named else None
+
+
+def _host_ram_bytes(scenario: Scenario, gpu: Gpu, launches: list[Launch]) -> int:
+    """A container is killed at its own limit, however much the node has."""
+    if scenario.host_ram is not None:
+        return parse_bytes(scenario.host_ram, "--host-ram")
+    sizes = [gpu.host_ram_mib * MIB]
+    for limit in filter(None, (launch.ram_limit for launch in launches)):
+        with suppress(InputError):  # the launch's reader has warned of it
+            sizes.append(parse_bytes(re.sub(r"([kmgt])b?$", r"\1ib", limit)))  # Docker's 500g is GiB
+    return min(filter(None, sizes))
 
 
 def _check_numbers(scenario: Scenario) -> None:

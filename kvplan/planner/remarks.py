@@ -18,6 +18,7 @@ def conditions(deployment: Deployment, limits: Limits) -> list[str]:
     found = [text for tier in deployment.tiers for text in _server_conditions(tier.server, limits)]
     if sum(tier.server.memory.host_bytes_per_node > 0 for tier in deployment.tiers) > 1:
         found.append("Prefill and decode servers do not share a node's RAM.")
+    found.append("Clients keep prompts and max_new_tokens within the limits; the server caps only their sum.")
     if limits.sessions_only:
         found.append("Every request is a turn of one of these sessions.")
     if not limits.prompt_logprobs and deployment.tiers[0].server.settings.role != "decode":
@@ -43,7 +44,13 @@ def notes(deployment: Deployment, traffic: Traffic, metrics: Metrics) -> list[st
     found = [text for tier in deployment.tiers for text in _server_notes(tier.server)]
     if traffic.limits.sessions and not deployment.tiers[-1].server.settings.streaming_sessions:
         found.append("Without --enable-streaming-session, turns were simulated as ordinary requests.")
-    if deployment.tiers[0].server.settings.role != "unified":
+    settings = deployment.tiers[0].server.settings
+    if settings.role != "unified" and len(deployment.tiers) == 1:
+        found.append(
+            f"The other side must match: page size {settings.page_size}, {settings.kv_cache_dtype} KV, and"
+            f" {'the same' if settings.speculation else 'no'} speculation."
+        )
+    if settings.role != "unified":
         found += _timeout_note(deployment, traffic, metrics)
     gaps = dict.fromkeys(
         gap for tier in deployment.tiers for gap in evidence_gaps(tier.server, traffic.limits)

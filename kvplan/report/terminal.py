@@ -158,8 +158,8 @@ def _reasons(screen: Screen, servers: Sequence[ServerPlan]) -> None:
 
 
 def _runners_up(screen: Screen, answer: Answer) -> None:
-    others = wording.runners_up(answer)[:RUNNERS_UP]
-    if not others:
+    others = answer.alternatives[: RUNNERS_UP + 1]
+    if len(others) < 2:
         return
     screen.gap()
     rows: list[Sequence[Span]] = [
@@ -167,7 +167,7 @@ def _runners_up(screen: Screen, answer: Answer) -> None:
             format_rate(other.output_tok_s),
             format_ms(other.ttft_ms),
             format_ms(other.tpot_ms),
-            other.label if other.verdict == "safe" else (f"{other.label} ({other.verdict})", "yellow"),
+            (f"{other.label} (this plan)", "bold") if wording.is_chosen(answer, other) else other.label,
         )
         for other in others
     ]

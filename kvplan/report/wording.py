@@ -251,9 +251,5 @@ def is_chosen(answer: Answer, alternative: Alternative) -> bool:
     return alternative.commands == tuple(server.command for server in answer.servers)
 
 
-def runners_up(answer: Answer) -> list[Alternative]:
-    return [alternative for alternative in answer.alternatives if not is_chosen(answer, alternative)]
-
-
 def runners_up_title(answer: Answer) -> str:
-    return f"runners-up, of {answer.candidates:,} weighed" if answer.candidates else "runners-up"
+    return f"best of {answer.candidates:,} weighed, at full load"

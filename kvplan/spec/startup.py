@@ -1,11 +1,13 @@
 """A server's start, as SGLang goes through it: load the weights, size the pools, capture the graphs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kvplan._units import GIB, MIB
 from kvplan.spec import overheads, pools, refusals
 from kvplan.spec.activations import Activations, activations_of, most_prefill_tokens
 from kvplan.spec.capacity import Capacity, capacity_for
+from kvplan.spec.failure import WontStartError
 from kvplan.spec.flags import Flags
 from kvplan.spec.profile_scope import with_profile_in_force
 from kvplan.spec.resolve import resolve
@@ -31,6 +33,19 @@ _COLLECTIVES_MARGIN_BYTES = 768 * MIB  # NCCL makes more buffers on first use
 def start_server(flags: Flags, platform: Platform) -> Server:
     """Raises WontStartError where SGLang would refuse the flags or run out of memory."""
     return size_server(flags, resolve(flags, platform), platform)
+
+
+def check_pair(tiers: Sequence[Tier]) -> None:
+    """A decode server refuses KV that is laid out unlike its own. Raises WontStartError."""
+    for field in ("page_size", "kv_cache_dtype"):
+        values = [getattr(tier.server.settings, field) for tier in tiers]
+        if len(set(values)) > 1:
+            flag = "--" + field.replace("_", "-")
+            raise WontStartError(
+                f"RuntimeError: prefill server has {field}={values[0]}, "
+                f"but decode server has {field}={values[1]}.",
+                cause=f"The servers fail as soon as they connect. Give both the same {flag}.",
+            )
 
 
 def start_tier(flags: Flags, count: int, platform: Platform) -> Tier:

@@ -94,6 +94,22 @@ def test_replicas_on_one_node_share_its_ram():
     assert (packed.verdict, packed.failures[0].pool) == ("wont-start", "host_ram")
 
 
+def test_a_pair_that_stores_kv_differently_does_not_start():
+    launch = (
+        "--disaggregation-mode prefill --kv-cache-dtype fp8_e4m3",
+        "--disaggregation-mode decode --max-running-requests 4",
+    )
+    answer = check(
+        Scenario(model="Qwen3-8B", launch=launch, workload=Workload(input=900, output=90, requests=4))
+    )
+    assert (answer.verdict, list(changed(answer))) == ("wont-start", ["--kv-cache-dtype"])
+
+
+def test_a_containers_memory_limit_is_its_host_ram():
+    answer = checked(f"docker run --memory 200g lmsysorg/sglang:v1.0.1 sglang serve {HISPARSE_DECODE}")
+    assert (answer.setup.host_ram_bytes, answer.verdict) == (200 * 2**30, "wont-start")
+
+
 def test_a_refused_spelling_is_mended():
     answer = checked("--tp-size 8 --dp-size 8 --enable-dp-attention --mem-fraction-static 0.85")
     assert answer.verdict == "wont-start"
@@ -129,6 +145,7 @@ def test_timeouts_under_load_are_not_blamed_on_memory():
         (Scenario(), "nothing to check"),
         (Scenario(launch=("--tp-size 8",), gpus=4), "needs 8 GPUs"),
         (Scenario(launch=("--tp-size 8", "--tp-size 8")), "2 servers"),
+        (Scenario(launch=("--model Qwen3-8B", "--model Qwen3-32B")), "launches disagree"),
         (Scenario(launch=("--tp-size 8",), replicas=(0,)), "--replicas must be above 0"),
         (Scenario(launch=("--tp-size 8",), faults=("session_leak",)), "session_logprob_leak"),
     ],

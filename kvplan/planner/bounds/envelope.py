@@ -5,6 +5,7 @@ from typing import Literal
 
 from kvplan._units import ceil_div, round_down, round_up
 from kvplan.planner.answer import Bound
+from kvplan.sim.scheduler.memory import flat_check_tokens
 from kvplan.spec.capacity import Capacity, decode_ahead
 from kvplan.spec.failure import Pool
 from kvplan.spec.model import Model
@@ -37,7 +38,14 @@ class Envelope:
 
     @property
     def rows(self) -> int:
-        return self.running + self.capacity.extra_rows
+        """A decode server fills its whole table, which on one release is larger than its flags say."""
+        rows = self.running + self.capacity.extra_rows
+        return max(rows, self.capacity.table_rows) if self.settings.role == "decode" else rows
+
+    @property
+    def sessions(self) -> int:
+        """Those that hold memory while idle. Without the flag, turns are ordinary requests."""
+        return self.limits.sessions if self.settings.streaming_sessions else 0
 
     @property
     def prompt(self) -> int:
@@ -60,7 +68,7 @@ class Envelope:
         """Slots beyond its last token that a request may take, or that the decode check may ask for it."""
         ahead = decode_ahead(self.settings, self.release)
         if self.settings.speculation:  # the last step accepts too much, and some checks want whole pages
-            return ahead + self.draft_tokens + 2 * self.page * self.release.speculative_check_is_flat
+            return ahead + self.draft_tokens + flat_check_tokens(self.settings, self.release)
         return ahead if self.release.decode_check_counts_pages else ahead + self.page
 
     @property

@@ -4,6 +4,7 @@ from kvplan._units import ceil_div
 from kvplan.planner.answer import Bound
 from kvplan.planner.bounds.envelope import Envelope, Risk
 from kvplan.sim.scheduler.evidence import never_safe
+from kvplan.sim.scheduler.memory import flat_check_tokens
 from kvplan.spec.failure import Pool
 
 PROMPT_MARGIN_TOKENS = 7  # SGLang refuses a prompt within 6 tokens of the context length or of the pool
@@ -23,7 +24,7 @@ def token_bounds(env: Envelope, faults: frozenset[str] = frozenset()) -> list[Bo
                 env.counted("request_rows", "request rows", "rows", env.rows + 1, env.rows, "crash", why)
             )
     bounds += [_one_request(env, retracts=bool(bounds) and not bounds[0].holds), _context_length(env)]
-    if env.limits.sessions:
+    if env.sessions:
         bounds += _sessions(env, faults)
     if env.capacity.state_slots:
         bounds.append(_state_slots(env))
@@ -63,8 +64,9 @@ def _growth(env: Envelope) -> Bound:
     tokens = running * env.held
     why = f"{running:,} running requests can each grow to {env.longest:,} tokens"
     if env.settings.role == "decode":
-        tokens += env.capacity.extra_rows * env.paged(env.prompt)
-        why += f", beside {env.capacity.extra_rows:,} preallocated prompts" * bool(env.capacity.extra_rows)
+        waiting = env.rows - env.running
+        tokens += waiting * env.paged(env.prompt)
+        why += f", beside {waiting:,} preallocated prompts" * bool(waiting)
         reserved, needed = env.settings.num_reserved_decode_tokens, reserve_against_retraction(env)
         if tokens > env.logical_tokens and needed <= reserved:
             why = "Admission reserves a whole output for each request, so the pool cannot fill."
@@ -82,7 +84,10 @@ def _when_the_pool_is_full(env: Envelope) -> tuple[Risk, str]:
             "loss",
             "On this release a retraction can leak pages, and its victim may never be admitted again.",
         )
-    if env.limits.sessions:
+    drafts_a_tree = settings.speculation is not None and settings.speculation.eagle_topk > 1
+    if drafts_a_tree and flat_check_tokens(settings, release):
+        return "crash", "With a tree of drafts, this release's decode check asks for too little."
+    if env.sessions:
         return "loss", "Retracting a session's turn frees nothing."
     if settings.role == "decode":
         return _when_a_decode_server_retracts(env)
@@ -92,6 +97,8 @@ def _when_the_pool_is_full(env: Envelope) -> tuple[Risk, str]:
         return "loss", "Staged prompts cannot be retracted, so the last running request can be aborted."
     if settings.mixed_chunk and settings.chunked_prefill_size and release.chunk_is_forced_without_room:
         return "crash", "With mixed chunks, this release runs a chunk that it has no room for."
+    if settings.max_queued_requests is not None:
+        return "loss", "A retracted request is dropped if it finds the queue at --max-queued-requests."
     return "retraction", "A full pool retracts requests, which are prefilled again."
 
 
@@ -136,7 +143,7 @@ def _device_buffers(env: Envelope) -> Bound:
     hisparse = env.settings.hisparse
     assert hisparse is not None
     buffer = env.paged(hisparse.device_buffer_size) + env.page
-    if env.held < hisparse.device_buffer_size and not env.settings.speculation:
+    if env.held + env.page <= hisparse.device_buffer_size and not env.settings.speculation:
         buffer = env.held
     if env.settings.role == "decode":
         why = f"{env.rows:,} requests can each hold a buffer of {buffer:,} tokens."
@@ -223,6 +230,6 @@ def _sessions(env: Envelope, faults: frozenset[str]) -> list[Bound]:
 
 def _state_slots(env: Envelope) -> Bound:
     capacity = env.capacity
-    slots = env.running * capacity.state_slots_per_request + capacity.extra_rows
+    slots = env.running * capacity.state_slots_per_request + env.rows - env.running
     why = f"Each running request takes {capacity.state_slots_per_request}; cached states can be evicted."
     return env.counted("state_slots", "state slots", "slots", slots, capacity.state_slots, "crash", why)

@@ -8,12 +8,13 @@ from kvplan.planner.load import as_backlog
 from kvplan.planner.question import Launched, Question
 from kvplan.sim.simulate import simulate
 from kvplan.spec.launch.command import flag_changes
+from kvplan.spec.server import Deployment
 from kvplan.workload.build import head
 from kvplan.workload.traffic import Traffic
 
 _WORTH_OF_A_FLAG = 1.15  # one more changed flag must buy this much throughput
 _MOST_RIVALS = 10
-_PROBE_REQUESTS = 600
+_PROBE_REQUESTS = 1500
 
 
 def find_fix(question: Question, original: Judgement | None) -> tuple[Fix | None, list[str]]:
@@ -24,7 +25,7 @@ def find_fix(question: Question, original: Judgement | None) -> tuple[Fix | None
             f"No fix can be called safe on this release. --sglang {release.name} shows one for that."
         ]
     if not problems(question, launched) and not any(flags.unmodelled for flags, _ in launched):
-        return None, ["Memory is not at fault, so no flag helps: add servers, or send less load."]
+        return None, ["Every bound holds, so no memory flag helps: add servers, or send less load."]
     rivals = repairs(question, launched)[:_MOST_RIVALS]
     if not rivals:
         return None, ["No flag makes this safe.", *last_resorts(question, launched)]
@@ -34,6 +35,8 @@ def find_fix(question: Question, original: Judgement | None) -> tuple[Fix | None
     )
     fixed = next((judgement for judgement in judged if judgement.verdict == "safe"), None)
     advice = [*fraction_advice(question, launched, launched_of(fixed.deployment) if fixed else rivals[0])]
+    if dropped := ", ".join(name for flags, _ in launched for name in flags.unmodelled):
+        advice.insert(0, f"The fix gives up {dropped}. If you need it, no flags can be called safe.")
     if problems(question, launched):
         advice += upgrade_advice(question, launched)
     if fixed is None:
@@ -42,17 +45,25 @@ def find_fix(question: Question, original: Judgement | None) -> tuple[Fix | None
         )
         lost = f"Flags alone do not help. With {changes} memory is safe, but this load still loses requests"
         return None, [f"{lost} in the queues: add servers, or send less load.", *advice]
+    if original and original.verdict == "survived" and traffic.arrivals == "timed":
+        before, after = (_capacity(judgement.deployment, traffic) for judgement in (original, fixed))
+        if after < 0.98 * before:
+            advice.append(f"At saturation the fix costs {1 - after / before:.0%} of throughput.")
     return _priced(question, original, fixed), advice
 
 
+def _capacity(deployment: Deployment, traffic: Traffic) -> float:
+    """Throughput at saturation, where a tighter limit shows its cost."""
+    probe = as_backlog(head(traffic, _PROBE_REQUESTS))
+    return simulate(deployment, probe, timeline=False).metrics.output_tok_s
+
+
 def _ranked(question: Question, rivals: list[Launched], traffic: Traffic) -> list[Launched]:
-    """At saturation, where a tighter limit shows its cost."""
     if len(rivals) == 1:
         return rivals
-    probe = as_backlog(head(traffic, _PROBE_REQUESTS))
 
     def worth(rival: Launched) -> float:
-        speed = simulate(question.deploy(rival), probe, timeline=False).metrics.output_tok_s
+        speed = _capacity(question.deploy(rival), traffic)
         return speed / _WORTH_OF_A_FLAG ** len(changed_fields(question.launched, rival))
 
     return sorted(rivals, key=worth, reverse=True)

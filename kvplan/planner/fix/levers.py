@@ -123,6 +123,7 @@ def feature_levers(flags: Flags, model: Model, gpus: int) -> Iterator[Lever]:
     for field in ("context_length", "kv_cache_dtype", "decode_retraction_backup", "page_size"):
         yield Lever(field, [None], (None,))
     yield Lever("ep_size", [size for size in (2, 4, 8, 16) if size <= flags.tp_size], (None,))
+    yield Lever("max_queued_requests", [None], ("kv_pages",), costs_a_feature=True)
     yield Lever("enable_mixed_chunk", [False], (None, "kv_pages"))
     yield Lever("enable_hierarchical_cache", [False], (None, "host_ram"), costs_a_feature=True)
     yield Lever("speculation", [None], everything, costs_a_feature=True)

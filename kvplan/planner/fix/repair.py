@@ -39,14 +39,17 @@ class _State:
 
 def problems(question: Question, launched: Launched) -> tuple[Problem, ...]:
     tiers = []
-    for index, (flags, count) in enumerate(launched):
-        try:
+    try:
+        for flags, count in launched:
             tiers.append(start_tier(flags, count, question.platform))
-        except WontStartError as error:
-            name = re.sub(r"[\d.,]+", "", error.failure.message)[:40]
-            return (Problem(index, error.failure.pool, name, 1.0, stops_the_start=True),)
+        deployment = question.deployment(tiers)
+    except WontStartError as error:
+        name = re.sub(r"[\d.,]+", "", error.failure.message)[:40]
+        return (
+            Problem(min(len(tiers), len(launched) - 1), error.failure.pool, name, 1.0, stops_the_start=True),
+        )
     roles = [flags.role for flags, _ in launched]
-    bounds = deployment_bounds(question.deployment(tiers), question.limits)
+    bounds = deployment_bounds(deployment, question.limits)
     return tuple(
         Problem(roles.index(bound.role), bound.pool, bound.label, 1 - bound.capacity / bound.worst_case)
         for bound in broken(bounds, question.scenario.no_retraction)

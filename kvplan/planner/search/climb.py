@@ -1,18 +1,23 @@
-"""A local search over one kind of server: every layout first, then one field at a time from the best."""
+"""A local search over one kind of server: on estimates for every layout, then on runs for the best."""
 
 from collections.abc import Iterable
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 from kvplan.planner.question import Question
+from kvplan.planner.search.estimate import Estimate, estimate
 from kvplan.planner.search.provision import Provisioner
 from kvplan.planner.search.space import Choice, Space
 from kvplan.planner.search.trials import QUICK, Bench, Trial
 from kvplan.spec.server import Server, Tier
+from kvplan.workload.build import mean_lengths
 
-_STARTS = 2  # layouts from which to climb
-_WORTH_CLIMBING = 0.85  # of the best layout's throughput
-_LEAST_GAIN = 1.003  # below this, a step is noise
+_LAYOUTS_RUN = 5
+_LAYOUTS_CLIMBED = 2
+# Shares of the best throughput, below which a layout or a step is not worth a run.
+_WORTH_RUNNING, _WORTH_CLIMBING, _WORTH_A_STEP = 0.6, 0.93, 0.95
+_LEAST_GAIN = 1.005  # below this, a step is noise
 
 
 class Climber:
@@ -20,11 +25,13 @@ class Climber:
         self.question = question
         self.bench = bench
         self.provisioner = Provisioner(question)
+        self._lengths = mean_lengths(question.sample)
         self._servers: dict[Choice, Server | None] = {}
+        self._estimates: dict[tuple[Choice, float], Estimate] = {}
 
     @property
     def weighed(self) -> int:
-        """Distinct configurations: those that the bounds ruled out, and those simulated."""
+        """Distinct configurations that were sized against the bounds."""
         safe = {server.flags for server in self._servers.values() if server}
         return len(safe) + sum(server is None for server in self._servers.values())
 
@@ -36,46 +43,18 @@ class Climber:
     def starts(self, space: Space) -> list[Choice]:
         """For each layout, the usual choice, or else the nearest leaner one that can be safe."""
         lean: dict[str, Any] = {"mtp": False, "chunk_tokens": 2048}
-        leaner: list[dict[str, Any]] = [
-            {},
-            {"expert_parallel": True},
-            {"mtp": False},
-            lean,
-            lean | {"expert_parallel": True},
-        ]
-        leaner += [lean | {"guard": "rows"}, lean | {"kv_cache_dtype": "bfloat16"}]
+        leaner: list[dict[str, Any]] = [{}, {"expert_parallel": True}, {"mtp": False}, lean]
+        leaner += [lean | {"expert_parallel": True}, lean | {"kv_cache_dtype": "bfloat16"}]
         found = []
-        for layout in space.axes["layout"]:
-            if self.provisioner.loads(layout):
-                choices = (space.start(layout=layout, **given) for given in leaner)
-                found += [choice for choice in [next(filter(self.server, choices), None)] if choice]
+        for layout in filter(self.provisioner.loads, space.axes["layout"]):
+            choices = (space.start(layout=layout, **given) for given in leaner)
+            if choice := next(filter(self.server, choices), None):
+                found.append(choice)
         return found
 
     def climb(self, space: Space, gpus: int, one_side: bool = False) -> dict[Choice, Trial]:
         """Every choice that was simulated, on as many replicas as `gpus` hold."""
-        tried: dict[Choice, Trial] = {}
-
-        def best_of(choices: Iterable[Choice]) -> list[Choice]:
-            settled = self._within_tpot(space, gpus, list(choices), tried, one_side)
-            return sorted(settled, key=lambda choice: tried[choice].rank, reverse=True)
-
-        starts = best_of(self.starts(space))
-        for here in starts[:_STARTS]:
-            if tried[here].output_tok_s < _WORTH_CLIMBING * tried[starts[0]].output_tok_s:
-                continue
-            while better := [c for c in best_of(_around(space, here)) if _beats(tried[c], tried[here])]:
-                here = best_of([better[0], _all_at_once(space, here, better)])[0]
-        # The best that cannot retract may be preferred, so it needs its own look.
-        leaders = sorted(tried, key=lambda choice: tried[choice].rank, reverse=True)
-        by_layout = {choice.layout: choice for choice in reversed(leaders) if tried[choice].can_retract}
-        guards = [guard for guard in space.axes["guard"] if guard != "retraction"]
-        best_of(
-            replace(choice, guard=guard)
-            for choice in leaders
-            if choice in by_layout.values()
-            for guard in guards
-        )
-        return tried
+        return _Climb(self, space, gpus, one_side).run()
 
     def simulate(self, choices: Iterable[Choice], gpus: int, one_side: bool = False) -> dict[Choice, Trial]:
         deployments = {
@@ -86,31 +65,92 @@ class Climber:
         trials = self.bench.trials(list(deployments.values()), QUICK, one_side)
         return dict(zip(deployments, trials, strict=True))
 
-    def _within_tpot(
-        self, space: Space, gpus: int, choices: list[Choice], tried: dict[Choice, Trial], one_side: bool
-    ) -> list[Choice]:
+    def estimate(self, choice: Choice, clients: float) -> Estimate | None:
+        server = self.server(choice)
+        if server and (choice, clients) not in self._estimates:
+            accept_length = self.question.scenario.accept_length
+            self._estimates[choice, clients] = estimate(server, *self._lengths, accept_length, clients)
+        return self._estimates.get((choice, clients))
+
+
+class _Climb:
+    def __init__(self, climber: Climber, space: Space, gpus: int, one_side: bool) -> None:
+        self._climber, self._space, self._gpus, self._one_side = climber, space, gpus, one_side
+        scenario, sample = climber.question.scenario, climber.question.sample
+        self._clients = inf if one_side else sample.concurrency or sample.limits.sessions or inf
+        self._saturated = one_side or sample.arrivals == "backlog"
+        self._tpot_ms = scenario.tpot_ms if self._saturated and space.role != "prefill" else None
+        self._tried: dict[Choice, Trial] = {}
+
+    def run(self) -> dict[Choice, Trial]:
+        tried, starts = self._tried, self._climber.starts(self._space)
+        peaks = sorted(map(self._on_estimates, starts), key=self._promise, reverse=True)
+        worth = [peak for peak in peaks if self._promise(peak) >= _WORTH_RUNNING * self._promise(peaks[0])]
+        leaders = self._best_of(worth[:_LAYOUTS_RUN])
+        if leaders and tried[leaders[0]].miss > 1:  # estimates know nothing of TTFT, or of queues
+            leaders = self._best_of([*leaders, *starts])
+        leaders = list({c.layout: c for c in reversed(leaders)}.values())
+        leaders.sort(key=lambda choice: tried[choice].rank, reverse=True)
+        for leader in leaders[:_LAYOUTS_CLIMBED]:
+            if tried[leader].output_tok_s >= _WORTH_CLIMBING * tried[leaders[0]].output_tok_s:
+                self._on_runs(leader)
+        # The best that cannot retract may be preferred, so it needs its own look.
+        guards = [guard for guard in self._space.axes["guard"] if guard != "retraction"]
+        best_first = sorted(tried, key=lambda choice: tried[choice].rank, reverse=True)
+        steady = [replace(choice, guard=guard) for choice in best_first[:8] for guard in guards]
+        self._best_of(sorted(dict.fromkeys(steady), key=self._promise, reverse=True)[:3])
+        return tried
+
+    def _promise(self, choice: Choice) -> float:
+        """Estimated throughput; with a TPOT target, of a batch cut to meet it."""
+        replicas = self._gpus // choice.layout.tp_size
+        found = self._climber.estimate(choice, self._clients / replicas)
+        if found is None:
+            return 0.0
+        excess = max(found.tpot_ms / self._tpot_ms, 1) if self._tpot_ms else 1
+        return replicas * found.output_tok_s / excess**2
+
+    def _on_estimates(self, here: Choice) -> Choice:
+        while True:
+            steps = [choice for choice in _around(self._space, here) if choice.layout == here.layout]
+            better = [c for c in steps if self._promise(c) > _LEAST_GAIN * self._promise(here)]
+            if not better:
+                return here
+            better.sort(key=self._promise, reverse=True)
+            here = max(better[0], _all_at_once(self._space, here, better), key=self._promise)
+
+    def _on_runs(self, here: Choice) -> None:
+        tried = self._tried
+        while True:
+            least = _WORTH_A_STEP * self._promise(here) if tried[here].miss <= 1 else 0
+            steps = [choice for choice in _around(self._space, here) if self._promise(choice) >= least]
+            better = [choice for choice in self._best_of(steps) if _beats(tried[choice], tried[here])]
+            if not better:
+                return
+            here = self._best_of([better[0], _all_at_once(self._space, here, better)])[0]
+
+    def _best_of(self, choices: list[Choice]) -> list[Choice]:
         """At saturation the batch sets the latency, so a choice that misses is tried with fewer requests."""
         settled: list[Choice] = []
-        saturated = one_side or self.question.sample.arrivals == "backlog"
         while choices:
-            trials = self.simulate(choices, gpus, one_side)
-            tried |= trials
+            trials = self._climber.simulate(choices, self._gpus, self._one_side)
+            self._tried |= trials
             settled += trials
-            missing = {
-                c: trial for c, trial in trials.items() if saturated and trial.misses.get("tpot", 0) > 1
-            }
-            choices = [smaller for item in missing.items() if (smaller := _smaller_batch(space, *item))]
-        return settled
+            missing = [
+                item for item in trials.items() if self._saturated and item[1].misses.get("tpot", 0) > 1
+            ]
+            choices = [smaller for item in missing if (smaller := _smaller_batch(self._space, *item))]
+        return sorted(settled, key=lambda choice: self._tried[choice].rank, reverse=True)
 
 
 def _around(space: Space, here: Choice) -> list[Choice]:
     """HiSparse is searched without MTP, so turning one on turns the other off."""
-    return [
-        replace(choice, **{"host_ratio": {"mtp": False}, "mtp": {"host_ratio": 0}}[name])  # type: ignore[arg-type]
-        if choice.mtp and choice.host_ratio
-        else choice
-        for name, choice in space.neighbours(here)
-    ]
+    found = []
+    for name, choice in space.neighbours(here):
+        if choice.mtp and choice.host_ratio:
+            choice = replace(choice, host_ratio=0) if name == "mtp" else replace(choice, mtp=False)
+        found.append(choice)
+    return found
 
 
 def _all_at_once(space: Space, here: Choice, better: list[Choice]) -> Choice:

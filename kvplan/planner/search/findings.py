@@ -127,7 +127,10 @@ def _host_ratio(climber: Climber, server: Server) -> Iterator[str]:
         )
     counts = {candidate: holds(candidate) for candidate in sorted({ratio, *DECODE_RATIOS} - {0})}
     best = max(counts, key=lambda candidate: (counts[candidate], -candidate))
-    if counts[best]:
+    if settings.role == "decode":
+        better = f", and {counts[best]:,} at the best ratio, {best}" if best != ratio else ", the best ratio"
+        yield f"This server holds {counts[ratio]:,} of the longest requests at ratio {ratio}{better}."
+    elif counts[best]:
         yield (
             f"This server holds {_longest_requests(question, server):,} of the longest requests. As a decode"
             f" server (--role decode) the same GPUs hold {counts[ratio]:,} at ratio {ratio}"

@@ -31,7 +31,11 @@ def nothing_is_safe(question: Question, gpus: int) -> Answer:
     judgement = judge(question, deployment, question.traffic(deployment))
     answer = to_answer("recommend", question, judgement)
     binding = max(broken(judgement.bounds, question.scenario.no_retraction), key=_overload, default=None)
-    limit = f" The binding limit is {binding.label}: {_amounts(binding)}." if binding else ""
+    limit = f" The binding limit is {binding.label}: {_amounts(binding)}" if binding else ""
+    if _is_safe_on(replace(question, platform=replace(question.platform, host_ram_bytes=1 << 60)), gpus):
+        limit = (
+            " The binding limit is host RAM, which caps the pool. Lower --host-ratio, or raise --host-ram."
+        )
     notes = [
         f"No flags are safe on {gpus} x {question.platform.gpu.name}; this is the nearest plan.{limit}",
         *enough,
@@ -97,6 +101,8 @@ def _overload(bound: Bound) -> float:
 
 
 def _amounts(bound: Bound) -> str:
+    if bound.pool == "request_rows":
+        return bound.why
     if bound.unit == "bytes":
-        return f"{format_bytes(bound.worst_case)} needed, of {format_bytes(bound.capacity)}"
-    return f"{bound.worst_case:,} {bound.unit} needed, of {bound.capacity:,}"
+        return f"{format_bytes(bound.worst_case)} needed, of {format_bytes(bound.capacity)}."
+    return f"{bound.worst_case:,} {bound.unit} needed, of {bound.capacity:,}."

@@ -165,7 +165,7 @@ class Provisioner:
             bounds = token_bounds(replace(env, settings=trial, capacity=capacity))
             return {bound.label for bound in broken(bounds, choice.guard != "retraction")}
 
-        regardless = failing(1)
+        regardless = failing(1) & {"context length", "request rows"}
 
         def too_many(rows: int) -> bool:
             return not failing(rows) <= regardless

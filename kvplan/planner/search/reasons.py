@@ -50,7 +50,7 @@ def _sizes(question: Question, server: Server, env: Envelope) -> dict[str, str]:
         "mem_fraction_static": "the most that leaves room for the worst batch",
         "max_total_tokens": "pins the pool, even if the weights are heavier",
         "max_running_requests": rows,
-        "context_length": "the server refuses what is beyond the limits",
+        "context_length": "the longest prompt and output together",
         "page_size": "SGLang's own value; the bounds count its pages",
         "chunked_prefill_size": f"{env.settings.chunked_prefill_size or 0:,}{each}: speed against scratch",
         "prefill_max_requests": "caps the long cache hits in one batch",
@@ -65,7 +65,9 @@ def _features(question: Question, env: Envelope) -> dict[str, str]:
     asked = question.scenario.host_ratio is not None
     fp8 = env.settings.kv_cache_dtype != "bfloat16"
     return {
-        "kv_cache_dtype": "more tokens fit; check accuracy on your task" if fp8 else "fp8 was not faster",
+        "kv_cache_dtype": "more tokens fit; check accuracy on your task"
+        if fp8
+        else "fp8 gains nothing here, or has no backend",
         "hisparse": "the ratio asked for" if asked else "more requests fit, with KV in host RAM",
         "disable_radix_cache": "HiSparse requires it",
         "speculation": "faster, at the accept length assumed",

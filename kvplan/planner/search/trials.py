@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf
 
+from kvplan._units import ceil_div, round_up
 from kvplan.planner.bounds import can_retract, deployment_bounds
 from kvplan.planner.judge import Progress, launched_of
 from kvplan.planner.load import as_backlog, offered_per_s, requests_per_s
@@ -71,10 +72,6 @@ class Bench:
         self._mean_output = mean_lengths(question.sample)[1]
 
     @property
-    def simulations(self) -> int:
-        return len(self._results)
-
-    @property
     def offered_tok_s(self) -> float:
         """0 unless requests arrive at their own pace."""
         sample, rate = self._question.sample, self._question.scenario.workload.rate
@@ -91,13 +88,15 @@ class Bench:
         self_paced = not one_side and (sample.arrivals == "closed_loop" or bool(sample.limits.sessions))
         # At saturation replicas are independent, so one stands for all.
         units = [(d, 1) if self_paced or len(d.tiers) > 1 else _one_replica(d) for d in deployments]
-        runs = self._simulate([unit for unit, _ in units], effort, backlog=not self_paced)
-        speeds = [self._speed(unit, run) * copies for (unit, copies), run in zip(units, runs, strict=True)]
+        runs = self._simulate(units, effort, backlog=not self_paced)
+        speeds = [
+            self._speed(unit, copies, run) * copies for (unit, copies), run in zip(units, runs, strict=True)
+        ]
 
         offered = 0.0 if one_side else self.offered_tok_s
         if offered and (scenario.ttft_ms or scenario.tpot_ms):
             coping = [index for index, speed in enumerate(speeds) if speed > offered]
-            loaded = self._simulate([deployments[index] for index in coping], effort, backlog=False)
+            loaded = self._simulate([(deployments[index], 1) for index in coping], effort, backlog=False)
             for index, run in zip(coping, loaded, strict=True):
                 runs[index] = run
         return [self._trial(*parts, offered) for parts in zip(deployments, speeds, runs, strict=True)]
@@ -120,22 +119,25 @@ class Bench:
         retracts = can_retract(deployment_bounds(deployment, self._question.limits))
         return Trial(deployment, speed, metrics, misses, retracts)
 
-    def _speed(self, deployment: Deployment, run: Metrics | None) -> float:
+    def _speed(self, deployment: Deployment, copies: int, run: Metrics | None) -> float:
         if run is None:
             return 0.0
         if deployment.tiers[-1].server.settings.role == "prefill":  # the output that its prompts lead to
             return requests_per_s(run) * self._mean_output
-        workload = self._question.scenario.workload
-        whole_job = workload.requests is not None and self._question.sample.arrivals != "timed"
-        return (
-            run.output_tok_s if whole_job and run.requests == workload.requests else run.steady_output_tok_s
-        )
+        return run.output_tok_s if run.requests == self._whole_job(copies) else run.steady_output_tok_s
+
+    def _whole_job(self, copies: int) -> int | None:
+        """One replica's share of a stated number of requests, whose ramp and drain count too."""
+        question = self._question
+        if question.length_is_open or question.sample.arrivals == "timed":
+            return None
+        return ceil_div(len(question.sample.requests), copies)
 
     def _simulate(
-        self, deployments: Sequence[Deployment], effort: Effort, backlog: bool
+        self, units: Sequence[tuple[Deployment, int]], effort: Effort, backlog: bool
     ) -> list[Metrics | None]:
-        keys = [(launched_of(d), self._requests(d, effort, backlog), backlog) for d in deployments]
-        new = {key: d for key, d in zip(keys, deployments, strict=True) if key not in self._results}
+        keys = [(launched_of(d), self._requests(d, copies, effort, backlog), backlog) for d, copies in units]
+        new = {key: d for key, (d, _) in zip(keys, units, strict=True) if key not in self._results}
         jobs = [(deployment, self._probe(count, backlog)) for (_, count, _), deployment in new.items()]
         total = len(self._results) + len(jobs)
         for key, metrics in zip(new, self._run(run_job, jobs), strict=True):
@@ -144,7 +146,7 @@ class Bench:
                 self._progress(len(self._results), total + len(jobs) // 2 + 1)
         return [self._results[key] for key in keys]
 
-    def _requests(self, deployment: Deployment, effort: Effort, backlog: bool) -> int:
+    def _requests(self, deployment: Deployment, copies: int, effort: Effort, backlog: bool) -> int:
         question, sample = self._question, self._question.sample
         if question.scenario.workload.trace is not None:
             return min(effort.trace_requests, len(sample.requests))
@@ -152,12 +154,9 @@ class Bench:
         at_once = at_once if backlog else sample.concurrency or at_once
         count = min(max(effort.waves * at_once, effort.fewest_requests), MOST_REQUESTS)
         grain = 1 << max(count.bit_length() - 3, 0)  # so that candidates share their traffic
-        count = -(-count // grain) * grain
-        return (
-            count
-            if question.length_is_open or sample.arrivals == "timed"
-            else min(count, len(sample.requests))
-        )
+        count = round_up(count, grain)
+        job = self._whole_job(copies)
+        return job if job and job < 3 * count else count
 
     def _probe(self, count: int, backlog: bool) -> Traffic:
         if (count, backlog) not in self._traffic:

@@ -56,8 +56,8 @@ def _noting_container_limits(launch: Launch) -> Launch:
         notes.append(f"The container is given {launch.gpus} GPUs, and its flags need {needed}.")
     if launch.ram_limit and summary.keys() & {"--enable-hisparse", "--enable-hierarchical-cache"}:
         notes.append(
-            f"The container may use only {launch.ram_limit[:40]} of RAM, and the verdict is for --host-ram. "
-            "Set that to the limit."
+            f"The container may use only {launch.ram_limit[:40]} of RAM. "
+            "That is the default for --host-ram, if it is a size."
         )
     return replace(launch, warnings=(*launch.warnings, *notes))
 

@@ -1,0 +1,44 @@
+"""A server's speed in closed form. It only decides which candidates are worth simulating."""
+
+from typing import NamedTuple
+
+from kvplan._units import NS_PER_MS, NS_PER_S
+from kvplan.sim.steptime.steps import StepTimes, default_accept_length
+from kvplan.spec.server import Server
+
+
+class Estimate(NamedTuple):
+    output_tok_s: float
+    tpot_ms: float
+
+
+def estimate(
+    server: Server, mean_input: float, mean_output: float, accept_length: float | None, clients: float
+) -> Estimate:
+    """Every request has the mean lengths, and each scheduler runs as many as fit, up to its `clients`."""
+    settings, capacity = server.settings, server.capacity
+    times, ranks = StepTimes(server.platform, settings), settings.attn_dp_size
+    length = mean_input + mean_output / 2
+    ratio = settings.hisparse.host_to_device_ratio if settings.hisparse else 1
+    fitting = ratio * capacity.max_total_num_tokens / length - 0.5
+    batch = max(min(capacity.max_running_requests, fitting, clients / ranks), 1.0)
+    accepted = accept_length if accept_length and settings.speculation else default_accept_length(settings)
+
+    # One scheduler's steps for each request that it serves.
+    decodes = 0.0 if settings.role == "prefill" else mean_output / accepted / batch
+    prefills = mean_input / (settings.chunked_prefill_size or settings.max_prefill_tokens)
+    prefills = 0.0 if settings.role == "decode" else max(prefills, min(decodes, 1.0))
+
+    # Attention-DP ranks step together, and a step is a prefill if any of them prefills.
+    share = prefills / (prefills + decodes)
+    any_prefills = 1 - (1 - share) ** ranks
+    whole = round(batch)
+    step_ns: float = times.decode_ns(whole * ranks, whole)
+    step_ns = (1 - any_prefills) * (step_ns + times.decode_attention(whole, int(whole * length))[0])
+    if prefills:
+        tokens = mean_input / prefills
+        piece = min(tokens, mean_input)
+        own_ns = tokens / piece * times.extend_ns([(int(piece), int((mean_input + piece) / 2))])
+        step_ns += any_prefills * times.prefill_ns(int(tokens * ranks * share / any_prefills), own_ns)
+    request_ns = (prefills + decodes) * step_ns
+    return Estimate(ranks * mean_output * NS_PER_S / request_ns, batch * request_ns / mean_output / NS_PER_MS)
