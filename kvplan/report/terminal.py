@@ -158,7 +158,11 @@ def _reasons(screen: Screen, servers: Sequence[ServerPlan]) -> None:
 
 
 def _runners_up(screen: Screen, answer: Answer) -> None:
-    others = answer.alternatives[: RUNNERS_UP + 1]
+    others = [
+        other
+        for place, other in enumerate(answer.alternatives)
+        if place < RUNNERS_UP or wording.is_chosen(answer, other)
+    ]
     if len(others) < 2:
         return
     screen.gap()
@@ -167,7 +171,7 @@ def _runners_up(screen: Screen, answer: Answer) -> None:
             format_rate(other.output_tok_s),
             format_ms(other.ttft_ms),
             format_ms(other.tpot_ms),
-            (f"{other.label} (this plan)", "bold") if wording.is_chosen(answer, other) else other.label,
+            (f"> {other.label}", "bold") if wording.is_chosen(answer, other) else f"  {other.label}",
         )
         for other in others
     ]

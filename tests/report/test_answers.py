@@ -87,7 +87,7 @@ def test_the_screen_leads_with_the_verdict_in_80_columns(answer):
 def test_a_recommendation_gives_its_reasons_runners_up_and_what_is_estimated():
     screen = render_answer(PLAN)
     assert all(re.search(f"^{flag}\\s+\\w", screen, re.MULTILINE) for flag in PLAN.servers[0].reasons)
-    assert "(this plan)" in " ".join(screen.split())
+    assert "weighed" in screen
     assert re.search("^GPU memory .* estimated$", screen, re.MULTILINE)
     assert re.search("^KV pages .* exact$", screen, re.MULTILINE)
 

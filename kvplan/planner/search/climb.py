@@ -13,6 +13,7 @@ from kvplan.planner.search.trials import QUICK, Bench, Trial
 from kvplan.spec.server import Server, Tier
 from kvplan.workload.build import mean_lengths
 
+_WIDEST_OVER_NARROWEST = 4  # wider servers lose more to communication than they gain in memory
 _LAYOUTS_RUN = 5
 _LAYOUTS_CLIMBED = 2
 # Shares of the best throughput, below which a layout or a step is not worth a run.
@@ -47,6 +48,8 @@ class Climber:
         leaner += [lean | {"expert_parallel": True}, lean | {"kv_cache_dtype": "bfloat16"}]
         found = []
         for layout in filter(self.provisioner.loads, space.axes["layout"]):
+            if found and layout.tp_size > max(_WIDEST_OVER_NARROWEST * found[0].layout.tp_size, 8):
+                break
             choices = (space.start(layout=layout, **given) for given in leaner)
             if choice := next(filter(self.server, choices), None):
                 found.append(choice)

@@ -15,7 +15,14 @@ from kvplan.spec.server import Server, Tier
 
 
 def label(trial: Trial) -> str:
-    return " + ".join(map(_tier_label, trial.deployment.tiers)) + ", may retract" * trial.can_retract
+    remarks = ", may retract" * trial.can_retract + "".join(
+        f", misses {name.upper()}" for name in _missed(trial)
+    )
+    return " + ".join(map(_tier_label, trial.deployment.tiers)) + remarks
+
+
+def _missed(trial: Trial) -> list[str]:
+    return [target for target in ("ttft", "tpot") if trial.misses.get(target, 0) > 1]
 
 
 def _tier_label(tier: Tier) -> str:
