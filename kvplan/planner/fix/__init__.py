@@ -1,5 +1,7 @@
 """The smallest change of flags that is `safe`, and its price."""
 
+from math import prod
+
 from kvplan.planner.answer import Fix, FlagChange
 from kvplan.planner.fix.advice import fraction_advice, last_resorts, upgrade_advice
 from kvplan.planner.fix.repair import changed_fields, problems, repairs
@@ -13,7 +15,8 @@ from kvplan.workload.build import head
 from kvplan.workload.traffic import Traffic
 
 _WORTH_OF_A_FLAG = 1.15  # one more changed flag must buy this much throughput
-_MOST_RIVALS = 10
+_WORTH_OF_THE_POOL = 0.15  # an exponent: a pool that this traffic leaves idle still serves other days
+_MOST_RIVALS = 16
 _PROBE_REQUESTS = 1500
 
 
@@ -63,8 +66,10 @@ def _ranked(question: Question, rivals: list[Launched], traffic: Traffic) -> lis
         return rivals
 
     def worth(rival: Launched) -> float:
-        speed = _capacity(question.deploy(rival), traffic)
-        return speed / _WORTH_OF_A_FLAG ** len(changed_fields(question.launched, rival))
+        deployment = question.deploy(rival)
+        pool = prod(tier.server.capacity.max_total_num_tokens for tier in deployment.tiers)
+        value: float = _capacity(deployment, traffic) * pool**_WORTH_OF_THE_POOL
+        return value / _WORTH_OF_A_FLAG ** len(changed_fields(question.launched, rival))
 
     return sorted(rivals, key=worth, reverse=True)
 

@@ -137,7 +137,7 @@ def _envelope(question: Question, flags: Flags) -> Envelope | None:
 
 
 def _pull(question: Question, state: _State, problem: Problem, lever: Lever) -> Iterator[_State]:
-    """Just far enough to clear the problem, or all the way if that at least eases it."""
+    """Just far enough to clear the problem, or some and all of the way if that at least eases it."""
     ways = state.ways | {(problem.tier, lever.field, lever.way)}
 
     def at(position: int) -> _State:
@@ -159,6 +159,8 @@ def _pull(question: Question, state: _State, problem: Problem, lever: Lever) -> 
         yield at(bisect_left(range(last), True, key=lambda position: not left_of_it(at(position))))
     elif left_of_it(farthest) < 0.9 * problem.excess:
         yield farthest
+        if last > 1:  # a little of two flags may cost less than all of one
+            yield at(last // 3)
 
 
 def _without_needless_changes(question: Question, before: Launched, after: Launched) -> Launched:
