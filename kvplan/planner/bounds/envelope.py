@@ -66,10 +66,10 @@ class Envelope:
     @property
     def overshoot(self) -> int:
         """Slots beyond its last token that a request may take, or that the decode check may ask for it."""
-        ahead = decode_ahead(self.settings, self.release)
+        tokens = decode_ahead(self.settings, self.release)
         if self.settings.speculation:  # the last step accepts too much, and some checks want whole pages
-            return ahead + self.draft_tokens + flat_check_tokens(self.settings, self.release)
-        return ahead if self.release.decode_check_counts_pages else ahead + self.page
+            tokens += self.draft_tokens + flat_check_tokens(self.settings, self.release)
+        return tokens if self.release.decode_check_counts_pages else tokens + self.page
 
     @property
     def longest(self) -> int:
