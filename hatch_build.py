@@ -15,12 +15,13 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 COMPILED = (
     "kvplan/_units.py",
+    "kvplan/spec/activations.py",
+    "kvplan/spec/scratch.py",
     "kvplan/sim/steptime/leap.py",
+    "kvplan/sim/steptime/steps.py",
     "kvplan/sim/scheduler/*.py",
     "kvplan/sim/cluster/*.py",
 )
-# Interpreted code subclasses what `interface.py` defines, and `alarm.py` subclasses SimPy.
-INTERPRETED = ("__init__.py", "interface.py", "alarm.py")
 # Without --no-site-packages, mypy would analyse torch wherever it is installed.
 SETUP = """
 import sys
@@ -29,6 +30,9 @@ from setuptools import setup
 
 options = ["--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
 modules = mypycify(options + sys.argv[1:], opt_level="1", debug_level="0", group_name="kvplan.sim._compiled")
+if sys.platform != "win32":
+    for module in modules:  # a fused multiply-add would round differently from Python
+        module.extra_compile_args = [*module.extra_compile_args, "-ffp-contract=off", "-fvisibility=hidden"]
 setup(name="kvplan", ext_modules=modules, packages=[], script_args=["-q", "build_ext", "--inplace"])
 """
 
@@ -41,7 +45,7 @@ class CompileHook(BuildHookInterface):
         folder = Path(self._scratch.name)
         shutil.copytree(Path(self.root, "kvplan"), folder / "kvplan")
         sources = [path for pattern in COMPILED for path in sorted(folder.glob(pattern))]
-        names = [str(path.relative_to(folder)) for path in sources if path.name not in INTERPRETED]
+        names = [str(path.relative_to(folder)) for path in sources if path.name != "__init__.py"]
         result = subprocess.run(
             [sys.executable, "-c", SETUP, *names], cwd=folder, capture_output=True, text=True
         )

@@ -3,6 +3,8 @@
 Each command is options in, one library call, one report out. What a command needs is imported when it runs.
 """
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -12,9 +14,13 @@ from kvplan._errors import InputError
 from kvplan.cli.console import tell
 
 BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 2, 70, 130
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    # Little of what a command makes is garbage in a cycle, and at exit none of it needs collecting.
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     try:
         _run(list(sys.argv[1:] if arguments is None else arguments))
     except KeyboardInterrupt:

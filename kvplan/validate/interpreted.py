@@ -10,6 +10,8 @@ from pathlib import Path
 from types import ModuleType
 
 _CLUSTER = "kvplan.sim.cluster.cluster"
+# Callers catch and subclass what the interface defines, so both copies use the one, and its `Req`.
+_SHARED = tuple(f"kvplan.sim.scheduler.{name}" for name in ("interface", "req", "tokens"))
 
 
 class _SourceFinder:
@@ -32,6 +34,7 @@ def interpreted_cluster() -> ModuleType:
         name: module
         for name, module in list(sys.modules.items())
         if name.startswith(("kvplan.sim.cluster.", "kvplan.sim.scheduler."))
+        and name not in _SHARED
         and str(module.__file__).endswith(tuple(EXTENSION_SUFFIXES))
     }
     finder = _SourceFinder(compiled)

@@ -4,7 +4,7 @@ Between two events any number of decode steps is one leap, timed in closed form.
 meanwhile cuts the leap short, at the end of the step that it falls in.
 """
 
-from kvplan.sim.cluster.alarm import Alarm
+from kvplan.sim.cluster.clock import Alarm
 from kvplan.sim.cluster.rank import Rank, Site
 from kvplan.sim.cluster.steady import Work
 from kvplan.sim.steptime.leap import leap_ns, steps_to_cover
@@ -84,7 +84,6 @@ class Replica:
     def _run(self, _: object) -> None:
         """Take leaps until there is nothing to do, or something else is due first."""
         clock = self._clock
-        clock.woke(self._end_ns)
         while self._next_leap(self._end_ns):
             if not clock.skip_to(self._end_ns):
                 self._alarm = clock.alarm(self._end_ns, self._number, self._on_alarm)
@@ -166,7 +165,8 @@ class AttentionDpReplica(Replica):
         tokens = self._prefill_tokens + self._decodes
         slowest_ns = 0.0
         for rank in active:
-            slowest_ns = max(slowest_ns, rank.attention_ns + (rank.prefill_ns if rank.prefill_tokens else 0))
+            own_ns = rank.attention_ns + (rank.prefill_ns if rank.prefill_tokens else 0.0)
+            slowest_ns = max(slowest_ns, own_ns)
             if self._checks_scratch:
                 rank.check_scratch(tokens, now_ns)
         self._first_ns = self._times.prefill_ns(tokens, slowest_ns)

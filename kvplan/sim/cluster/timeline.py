@@ -1,27 +1,48 @@
 """A tier's pools and queues over time, thinned as the run goes. Thinning keeps the peaks."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from itertools import accumulate
-from operator import add
+from operator import attrgetter
 from typing import Final, NamedTuple
 
-from kvplan._units import NS_PER_S
+from kvplan._units import NS_PER_S, ceil_div
 from kvplan.sim.run import Series
 from kvplan.sim.scheduler.interface import Gauges
+from kvplan.sim.scheduler.req import NO_LIMIT
 from kvplan.spec.server import Server
 
 _POINTS: Final = 512  # a series has up to twice as many
 _SAMPLES_KEPT: Final = 8192  # between two thinnings
 
-Columns = dict[str, Sequence[int]]  # by the name of a field of `Gauges`
+
+class _Peaks:
+    """The fullest that each pool and queue is in some samples."""
+
+    def __init__(self) -> None:
+        self.unused_tokens = self.free_rows = self.free_state_slots = NO_LIMIT
+        self.logical_free = self.device_free = self.host_free = NO_LIMIT
+        self.evictable_tokens = self.running = self.waiting = self.prealloc_queue = self.transfer_queue = 0
+
+    def add(self, gauges: Gauges) -> None:
+        self.unused_tokens = min(self.unused_tokens, gauges.free_tokens + gauges.evictable_tokens)
+        self.free_rows = min(self.free_rows, gauges.free_rows)
+        self.free_state_slots = min(self.free_state_slots, gauges.free_state_slots)
+        self.logical_free = min(self.logical_free, gauges.logical_free)
+        self.device_free = min(self.device_free, gauges.device_free)
+        self.host_free = min(self.host_free, gauges.host_free)
+        self.evictable_tokens = max(self.evictable_tokens, gauges.evictable_tokens)
+        self.running = max(self.running, gauges.running)
+        self.waiting = max(self.waiting, gauges.waiting + gauges.retracted_queue)
+        self.prealloc_queue = max(self.prealloc_queue, gauges.prealloc_queue)
+        self.transfer_queue = max(self.transfer_queue, gauges.transfer_queue)
 
 
 class _Quantity(NamedTuple):
     name: str
     unit: str
     capacity: int | None
-    peak: Callable[[Columns], int]
+    peak: Callable[[_Peaks], int]
 
 
 class Track:
@@ -95,7 +116,7 @@ class Timeline:
         if not track.rows:
             return []
         track.times_ns.append(track.times_ns[-1])  # the last span's peak, then the final state
-        track.rows.append(self._peaks(self._latest.values()))
+        track.rows.append(self._peaks(list(self._latest.values())))
         for other in (self._scratch, self._retractions):
             other.widen(track.times_ns[-1])
         time_s = tuple(time_ns / NS_PER_S for time_ns in track.times_ns)
@@ -120,18 +141,20 @@ class Timeline:
             values[point] = max(values[point], value)
         return list(accumulate(values, max)) if holds else values
 
-    def _peaks(self, samples: Iterable[Gauges]) -> list[int]:
-        columns: Columns = dict(zip(Gauges._fields, zip(*samples, strict=True), strict=True))
-        return [quantity.peak(columns) for quantity in self._quantities]
+    def _peaks(self, samples: list[Gauges]) -> list[int]:
+        peaks = _Peaks()
+        for gauges in samples:
+            peaks.add(gauges)
+        return [quantity.peak(peaks) for quantity in self._quantities]
 
     def _thin(self) -> None:
         """A scheduler without a sample in a span, and a span without any, keep the state last seen."""
         times_ns, track = self._times_ns, self._gauges
         for start, stop in track.spans(times_ns) if times_ns else ():
             if track.rows and times_ns[start] - track.times_ns[-1] > 2 * track.span_ns:
-                track.add(track.times_ns[-1] + track.span_ns, self._peaks(self._latest.values()))
+                track.add(track.times_ns[-1] + track.span_ns, self._peaks(list(self._latest.values())))
             samples = self._samples[start:stop]
-            sampled = dict(zip(self._ranks[start:stop], samples, strict=True))
+            sampled = {self._ranks[at]: self._samples[at] for at in range(start, stop)}
             samples += [gauges for rank, gauges in self._latest.items() if rank not in sampled]
             self._latest.update(sampled)
             track.add(times_ns[stop - 1], self._peaks(samples))
@@ -146,41 +169,29 @@ def _quantities(server: Server) -> list[_Quantity]:
     settings, capacity = server.settings, server.capacity
     page, tokens = settings.page_size, capacity.max_total_num_tokens
 
-    def pool(name: str, unit: str, size: int, free: str, each: int = 1) -> _Quantity:
-        return _Quantity(name, unit, size // each, lambda columns: -(-(size - min(columns[free])) // each))
+    def pool(name: str, unit: str, size: int, free: Callable[[_Peaks], int], each: int = 1) -> _Quantity:
+        return _Quantity(name, unit, size // each, lambda peaks: ceil_div(size - free(peaks), each))
 
-    def queue(name: str, *fields: str) -> _Quantity:
-        return _Quantity(name, "requests", None, lambda columns: _highest_sum(columns, fields))
-
-    def kv_pages(columns: Columns) -> int:
-        unused: int = min(map(add, columns["free_tokens"], columns["evictable_tokens"]))
-        return (tokens - unused) // page
+    def queue(name: str) -> _Quantity:
+        return _Quantity(name, "requests", None, attrgetter(name))
 
     if settings.hisparse is None:
-        quantities = [_Quantity("kv_pages", "pages", tokens // page, kv_pages)]
+        quantities = [
+            _Quantity("kv_pages", "pages", tokens // page, lambda p: (tokens - p.unused_tokens) // page)
+        ]
     else:
         logical = settings.hisparse.host_to_device_ratio * tokens
         host = logical + (page if server.platform.release.hisparse_host_pool_is_paged else 1)
         quantities = [
-            pool("hisparse_logical", "pages", logical, "logical_free", page),
-            pool("hisparse_device", "pages", tokens, "device_free", page),
-            pool("hisparse_host", "pages", host, "host_free", page),
+            pool("hisparse_logical", "pages", logical, lambda p: p.logical_free, page),
+            pool("hisparse_device", "pages", tokens, lambda p: p.device_free, page),
+            pool("hisparse_host", "pages", host, lambda p: p.host_free, page),
         ]
     if settings.radix_cache:
-        quantities.append(
-            _Quantity("cached_pages", "pages", None, lambda c: max(c["evictable_tokens"]) // page)
-        )
+        quantities.append(_Quantity("cached_pages", "pages", None, lambda p: p.evictable_tokens // page))
     if capacity.state_slots:
-        quantities.append(pool("state_slots", "slots", capacity.state_slots, "free_state_slots"))
+        quantities.append(pool("state_slots", "slots", capacity.state_slots, lambda p: p.free_state_slots))
     rows = capacity.table_rows or capacity.max_running_requests + capacity.extra_rows
-    quantities += [pool("request_rows", "rows", rows, "free_rows"), queue("running", "running")]
-    if settings.role == "unified":
-        return [*quantities, queue("waiting", "waiting")]
-    quantities.append(queue("waiting", "waiting", "retracted_queue"))
-    return [*quantities, queue("prealloc_queue", "prealloc_queue"), queue("transfer_queue", "transfer_queue")]
-
-
-def _highest_sum(columns: Columns, fields: tuple[str, ...]) -> int:
-    if len(fields) == 1:
-        return max(columns[fields[0]])
-    return max(map(sum, zip(*[columns[field] for field in fields], strict=True)))
+    quantities.append(pool("request_rows", "rows", rows, lambda p: p.free_rows))
+    queues = () if settings.role == "unified" else ("prealloc_queue", "transfer_queue")
+    return quantities + [queue(name) for name in ("running", "waiting", *queues)]

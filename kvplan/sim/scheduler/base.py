@@ -121,7 +121,8 @@ class Scheduler:
         steps = running.steps_to_next_end(self._skips_last_step)
         if steps <= 0:
             return 1
-        return max(min(steps, self._steps_without_admission(), self.memory.quiet_steps()), 0) + 1
+        steps = min(steps, self._steps_without_admission())
+        return max(min(steps, self.memory.quiet_steps()), 0) + 1
 
     def complete(self, steps: int = 1) -> None:
         """End the pass, and `steps - 1` more like it. Events fall only in the last."""
@@ -169,31 +170,17 @@ class Scheduler:
 
         Between `schedule` and `complete`, `steps_ahead` looks that far into the leap.
         """
-        memory, cache = self.memory, self.memory.cache
-        logical, device, host = memory.hisparse_free(steps_ahead)
-        prealloc, transfer, retracted, staging = self._queue_lengths()
-        return Gauges(
-            memory.free - memory.growth(steps_ahead) if not memory.is_sparse else min(logical, device),
-            cache.evictable,
-            cache.protected,
-            self.sessions.held_tokens(steps_ahead),
-            memory.free_rows,
-            0 if memory.states is None else memory.states.available_slots(),
-            logical,
-            device,
-            host,
-            len(self.running.reqs),
-            len(self.waiting),
-            prealloc,
-            transfer,
-            retracted,
-            staging,
-            self.ratio.value(steps_ahead),
-        )
+        gauges = self.memory.gauges(steps_ahead)
+        gauges.session_held = self.sessions.held_tokens(steps_ahead)
+        gauges.running, gauges.waiting = len(self.running.reqs), len(self.waiting)
+        lengths = self._queue_lengths()
+        gauges.prealloc_queue, gauges.transfer_queue, gauges.retracted_queue, gauges.staging_queue = lengths
+        gauges.new_token_ratio = self.ratio.value(steps_ahead)
+        return gauges
 
     def peak_gauges(self) -> Gauges:
         """As `gauges`, at that peak of the pass last completed. Kept only while `keeps_peaks` is set."""
-        return self._peak or self.gauges()
+        return self.gauges() if self._peak is None else self._peak
 
     # What each kind of server supplies.
 

@@ -12,8 +12,10 @@ Every `schedule` is followed by one `complete`, idle passes included. Messages (
 `abort`, ...) are sent between a `complete` and the next `schedule`, as SGLang reads its socket only there.
 """
 
-from typing import Final, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Final, Literal
 
+from kvplan._mypyc import mypyc_attr
 from kvplan.sim.scheduler.req import Req
 from kvplan.spec.failure import Pool
 
@@ -35,8 +37,12 @@ class Batch:
         self.context_tokens = 0  # the sum of their lengths, in a leap's first step
 
 
-class Gauges(NamedTuple):
-    """Every pool and queue at one moment. Pools are in tokens, and hold whole pages."""
+@dataclass(slots=True, init=False)
+class Gauges:
+    """Every pool and queue at one moment. Pools are in tokens, and hold whole pages.
+
+    Filled in field by field, which compiles to plain stores.
+    """
 
     free_tokens: int  # with HiSparse, the lesser of `logical_free` and `device_free`
     evictable_tokens: int
@@ -68,6 +74,7 @@ class EngineCrash(Exception):
         self.function = function  # and where
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Listener:
     """Hears what happens to requests. Override what you need; send no messages from inside a call,
     except `landed`, for a transfer that takes no time.
@@ -98,6 +105,7 @@ class Listener:
         """A unified HiSparse server began to copy `req.transfer_tokens` to the host: answer with `landed`."""
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class AllocationObserver:
     """Sees each call to the paged KV allocator. With one attached, the scheduler does not leap."""
 

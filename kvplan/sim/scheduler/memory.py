@@ -2,7 +2,7 @@
 
 from kvplan._units import round_up
 from kvplan.sim.scheduler import crashes
-from kvplan.sim.scheduler.interface import AllocationObserver
+from kvplan.sim.scheduler.interface import AllocationObserver, Gauges
 from kvplan.sim.scheduler.radix import RadixCache
 from kvplan.sim.scheduler.req import Req
 from kvplan.sim.scheduler.running import RunningBatch
@@ -202,6 +202,19 @@ class Memory:
     def hisparse_free(self, steps: int) -> tuple[int, int, int]:
         """The logical, device and host pools, that many steps on."""
         return 0, 0, 0
+
+    def gauges(self, steps: int) -> Gauges:
+        """The pools, that many steps on. The scheduler fills in the rest."""
+        gauges = Gauges()
+        gauges.logical_free, gauges.device_free, gauges.host_free = self.hisparse_free(steps)
+        if self.is_sparse:
+            gauges.free_tokens = min(gauges.logical_free, gauges.device_free)
+        else:
+            gauges.free_tokens = self.free - self.growth(steps)
+        gauges.evictable_tokens, gauges.protected_tokens = self.cache.evictable, self.cache.protected
+        gauges.free_rows = self.free_rows
+        gauges.free_state_slots = 0 if self.states is None else self.states.available_slots()
+        return gauges
 
     def _take_rows(self, rows: int) -> None:
         self.free_rows -= rows

@@ -1,23 +1,27 @@
 """Pages for many sequences that grow together, in closed form."""
 
 from bisect import bisect_left, insort
-from collections import Counter
 
 
 class PageCounter:
     """Each sequence is `base + clock` tokens long. Only where in its page it stands matters."""
 
-    __slots__ = ("page_size", "phases")
+    __slots__ = ("counts", "page_size", "phases")
 
     def __init__(self, page_size: int) -> None:
         self.page_size = page_size
         self.phases: list[int] = []  # sorted
+        self.counts = [0] * page_size  # of each phase
 
     def add(self, base: int) -> None:
-        insort(self.phases, (base - 1) % self.page_size)
+        phase = (base - 1) % self.page_size
+        insort(self.phases, phase)
+        self.counts[phase] += 1
 
     def remove(self, base: int) -> None:
-        del self.phases[bisect_left(self.phases, (base - 1) % self.page_size)]
+        phase = (base - 1) % self.page_size
+        del self.phases[bisect_left(self.phases, phase)]
+        self.counts[phase] -= 1
 
     def growth(self, start: int, end: int) -> int:
         """Tokens, in whole pages, that they take while the clock goes from `start` to `end`."""
@@ -28,9 +32,8 @@ class PageCounter:
 
     def step(self, start: int) -> int:
         """`growth` for one tick."""
-        size, phases = self.page_size, self.phases
-        phase = size - 1 - start % size
-        return (bisect_left(phases, phase + 1) - bisect_left(phases, phase)) * size
+        size = self.page_size
+        return self.counts[size - 1 - start % size] * size
 
     def last_clock(self, start: int, free_tokens: int) -> int:
         """The furthest that the clock can go from `start` on `free_tokens`. Needs a sequence."""
@@ -41,4 +44,4 @@ class PageCounter:
 
     def largest_step(self) -> int:
         """The most tokens that one tick of the clock ever takes."""
-        return max(Counter(self.phases).values()) * self.page_size
+        return max(self.counts) * self.page_size

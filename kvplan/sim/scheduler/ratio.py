@@ -1,12 +1,6 @@
 """The share of their remaining output that admission expects running requests to generate."""
 
-from itertools import accumulate, repeat
-from operator import sub
-from typing import Final
-
 from kvplan.spec.settings import Settings
-
-_BLOCK: Final = 640  # covers the default decay at once
 
 
 class NewTokenRatio:
@@ -31,7 +25,7 @@ class NewTokenRatio:
         while steps >= len(values):
             if values[-1] <= self.floor or self.decay <= 0:
                 return max(values[-1], self.floor)
-            values.extend(accumulate(repeat(self.decay, _BLOCK), sub, initial=values[-1] - self.decay))
+            values.append(values[-1] - self.decay)
         return values[steps] if values[steps] > self.floor else self.floor
 
     def restart(self, value: float) -> None:

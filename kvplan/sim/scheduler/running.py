@@ -39,6 +39,7 @@ class RunningBatch:
         self.estimated_limits: list[int] = []  # sorted
         self.exact_limits: list[int] = []  # the same, of requests with ignore_eos
         self.next_end = NO_LIMIT  # the clock at which the first of them ends; it may be too early
+        self._limit_sums = [0, 0]  # of those two lists
         self._accept = round(accept_length * _ACCEPT_SCALE)
         self._ahead = ahead
         self._clip = clip
@@ -75,6 +76,7 @@ class RunningBatch:
         self.base_sum += req.base
         self.pages.add(req.base)
         insort(self.exact_limits if req.ignore_eos else self.estimated_limits, req.limit)
+        self._limit_sums[req.ignore_eos] += req.limit
         end = start + req.last_token
         if end > launched:
             heappush(self._ends, (2 * end + (end < req.limit), req.order, req))
@@ -93,6 +95,7 @@ class RunningBatch:
         self.pages.remove(req.base)
         limits = self.exact_limits if req.ignore_eos else self.estimated_limits
         del limits[bisect_left(limits, req.limit)]
+        self._limit_sums[req.ignore_eos] -= req.limit
 
     def sync(self, req: Req) -> None:
         if self.seen > req.joined:
@@ -210,8 +213,11 @@ class RunningBatch:
         """The sum of min(max_new_tokens - generated, clip) over one kind of request."""
         limits = self.exact_limits if ignore_eos else self.estimated_limits
         seen, clip = self.seen, self._clip
-        near = bisect_left(limits, seen + clip)
-        total = sum(limits[:near]) - near * seen + (len(limits) - near) * clip
+        if limits and limits[-1] > seen + clip:
+            near = bisect_left(limits, seen + clip)
+            total = sum(limits[:near]) - near * seen + (len(limits) - near) * clip
+        else:
+            total = self._limit_sums[ignore_eos] - len(limits) * seen
         for req in reversed(self.undecoded):  # the latest may be out of step with `seen`
             if not req.awaits_token and req.joined <= seen:
                 break

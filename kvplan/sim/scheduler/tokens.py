@@ -23,10 +23,11 @@ class Tokens:
     def __init__(self, prefix: Prefix, index: int, in_pairs: bool = False) -> None:
         """EAGLE caches each token paired with the next, so with `in_pairs` every run ends a token sooner."""
         if not prefix:
-            self.ids = [_FIRST_OWN_RUN + index]
+            self.ids: list[object] = [_FIRST_OWN_RUN + index]
             self.ends = _ONE_RUN
             return
-        ids, ends, end = [], [], -in_pairs
+        ids: list[object] = []  # only ever compared, so compiled code need not unpack them
+        ends, end = [], -in_pairs
         for run, length in prefix:
             if length:
                 end += length

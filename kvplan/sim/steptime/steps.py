@@ -1,8 +1,10 @@
 """The time of a server's prefill and decode steps, summed from the costs of its layers."""
 
+import math
 from collections.abc import Sequence
 from typing import Final
 
+from kvplan._mypyc import mypyc_attr
 from kvplan._units import NS_PER_MS
 from kvplan.sim.steptime.attention import (
     AttentionCost,
@@ -18,6 +20,7 @@ from kvplan.spec.server import Platform
 from kvplan.spec.settings import Settings
 
 UNLIMITED_STEPS: Final = 1 << 40
+_BATCH_BITS: Final = 30
 
 
 def default_accept_length(settings: Settings, fit: Parameters = FITTED) -> float:
@@ -28,6 +31,7 @@ def default_accept_length(settings: Settings, fit: Parameters = FITTED) -> float
     return sum(fit.draft_acceptance**position for position in range(drafts + 1))
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class StepTimes:
     """Attention-DP ranks step together: a step costs the fullest rank's attention and everyone's experts."""
 
@@ -40,12 +44,13 @@ class StepTimes:
     ) -> None:
         model, gpu = platform.model, platform.gpu
         self.accept_length = min(
-            accept_length or default_accept_length(settings, fit), queries_per_step(settings)
+            accept_length or default_accept_length(settings, fit), float(queries_per_step(settings))
         )
         self._settings = settings
-        self._profile = platform.profile
+        self._prefill_scale = platform.profile.prefill_time_scale
+        self._decode_scale = platform.profile.decode_time_scale
         self._fit = fit
-        self._gpu = gpu
+        self._sm_count = gpu.sm_count
         self._top_k = model.index_topk if model.attention == "dsa" else 0
         self._untouched = 1 - fit.expert_spread * model.experts_per_token / max(model.experts, 1)
         self._decode_ns: dict[int, int] = {}
@@ -68,12 +73,15 @@ class StepTimes:
         self._head_token_ns = multiply / fit.gemm_compute * head_gpus / settings.attn_tp_size
         modules = model.layers * (1 + (model.attention != "gqa")) + model.indexer_layers + model.moe_layers
         self._launch_ns = 1000 * fit.launch_us * modules
+        self._prefill_launch_ns = self._launch_ns * (
+            PIECEWISE_LAUNCH_SHARE if settings.prefill_graphs else 1.0
+        )
         self._scheduler_ns = 0.0 if settings.overlap_schedule else 1000 * SCHEDULER_US
         self._draft_share = 1 / model.layers if settings.speculation else 0.0  # the draft is one layer
         self._drafts = settings.speculation.num_steps if settings.speculation else 0
         self._queries = queries_per_step(settings)
         self._rank_token_ns = self._attention.token + self._mlp.rank_token
-        keys_scale = platform.profile.decode_time_scale * (1 + self._drafts * self._draft_share)
+        keys_scale = self._decode_scale * (1 + self._drafts * self._draft_share)
         self._key_ns = self._attention.key * keys_scale
         self._scanned_key_ns = self._attention.scanned_key * keys_scale
         self._selected_key_ns = self._attention.selected_key * keys_scale
@@ -95,12 +103,11 @@ class StepTimes:
     def prefill_ns(self, tokens: int, slowest_rank_ns: float) -> int:
         """A step of `tokens` over all ranks. `slowest_rank_ns` is the highest `extend_ns` of a rank."""
         gpu_ns = (self._layers_ns(tokens, tokens) + slowest_rank_ns) * (1 + self._draft_share) + self._head_ns
-        launch_ns = self._launch_ns * (PIECEWISE_LAUNCH_SHARE if self._settings.prefill_graphs else 1)
-        return 1 + int((max(gpu_ns, launch_ns) + self._scheduler_ns) * self._profile.prefill_time_scale)
+        return 1 + int((max(gpu_ns, self._prefill_launch_ns) + self._scheduler_ns) * self._prefill_scale)
 
     def decode_ns(self, batch: int, fullest_batch: int) -> int:
         """A decode step of `batch` requests over all ranks, less what depends on their lengths."""
-        key = batch * UNLIMITED_STEPS + fullest_batch
+        key = (batch << _BATCH_BITS) + fullest_batch
         ns = self._decode_ns.get(key)
         if ns is None:
             ns = self._decode_ns[key] = self._find_decode_ns(batch, fullest_batch)
@@ -113,7 +120,7 @@ class StepTimes:
         """
         if not batch:
             return 0, 0, UNLIMITED_STEPS
-        key_ns = batch * self._key_ns + -(-batch * self._queries // self._gpu.sm_count) * self._scanned_key_ns
+        key_ns = batch * self._key_ns + -(-batch * self._queries // self._sm_count) * self._scanned_key_ns
         length, selected_ns = context_tokens / batch, batch * self._selected_key_ns
         if length >= self._top_k:
             ns = key_ns * length + selected_ns * self._top_k
@@ -130,7 +137,7 @@ class StepTimes:
         ns += self._drafts * (draft + 1000 * self._fit.draft_us)
         if fullest_batch > settings.decode_graph_max_bs:
             ns = max(ns, self._launch_ns)
-        return 1 + int((ns + self._scheduler_ns) * self._profile.decode_time_scale)
+        return 1 + int((ns + self._scheduler_ns) * self._decode_scale)
 
     def _pass_ns(self, tokens: int, rank_tokens: int) -> float:
         """A decode pass, less attention itself. CUDA graphs pad every rank to the fullest."""
@@ -139,7 +146,7 @@ class StepTimes:
 
     def _layers_ns(self, tokens: int, padded_tokens: int) -> float:
         mlp = self._mlp
-        touched: float = 1 - self._untouched**tokens
+        touched = 1 - math.pow(self._untouched, float(tokens))
         return self._attention.fixed + mlp.fixed + padded_tokens * mlp.token + touched * mlp.all_experts
 
 

@@ -1,4 +1,5 @@
 import random
+from dataclasses import fields
 
 from kvplan.sim.cluster.timeline import Timeline
 from kvplan.sim.scheduler.interface import Gauges
@@ -8,7 +9,11 @@ SERVER = server(max_total_tokens=64_000)
 
 
 def holding(pages):
-    return Gauges(*[0] * len(Gauges._fields))._replace(free_tokens=64_000 - 64 * pages)
+    gauges = Gauges()
+    for field in fields(Gauges):
+        setattr(gauges, field.name, 0)
+    gauges.free_tokens = 64_000 - 64 * pages
+    return gauges
 
 
 def by_name(timeline):
