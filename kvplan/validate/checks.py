@@ -15,3 +15,7 @@ class Check:
     measured: Value = None
     unit: str = ""
     detail: str = ""  # what differed, or why it could not run
+
+
+def status_of(holds: bool) -> Literal["passed", "failed"]:
+    return "passed" if holds else "failed"

@@ -105,7 +105,7 @@ class Suite:
         }
         if self.device is not None:  # a mistake in what was asked for is an error, and no reason to skip
             _need_torch()
-            _describe_torch_device(self.device)
+            _describe_gpu(self.device)
         checks: list[Check] = []
         for done, (name, run) in enumerate(parts.items()):
             if progress:
@@ -146,16 +146,19 @@ class Suite:
         )
 
     def _describe_device(self) -> dict[str, Any]:
-        host = {"platform": platform.platform(), "cpus": os.cpu_count()}
-        used_torch = "kvplan.validate.hardware_device" in sys.modules
-        facts = _describe_torch_device(self.device) if used_torch else {"name": f"CPU ({platform.machine()})"}
-        return {name: value for name, value in facts.items() if name not in ("python", *_PACKAGES)} | host
+        host = {
+            "name": f"CPU ({platform.machine()})",
+            "platform": platform.platform(),
+            "cpus": os.cpu_count(),
+        }
+        used_torch = "kvplan.validate.device" in sys.modules
+        return host | (_describe_gpu(self.device) if used_torch else {})
 
 
-def _describe_torch_device(device: str | None) -> Mapping[str, object]:
-    from kvplan.validate.hardware import describe_device
+def _describe_gpu(device: str | None) -> dict[str, Any]:
+    from kvplan.validate.device import describe_gpu
 
-    return describe_device(device)
+    return describe_gpu(device)
 
 
 def _need_torch() -> None:

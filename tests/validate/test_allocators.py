@@ -11,9 +11,9 @@ from kvplan.sim.scheduler.pages import PageCounter
 from kvplan.sim.simulate import simulate
 from kvplan.spec.server import Deployment, Tier
 from kvplan.validate.allocators import check_allocators
-from kvplan.validate.allocators_engine import check_engine_allocator
-from kvplan.validate.allocators_pages import StampedPages
-from kvplan.validate.allocators_replay import OVERFLOW
+from kvplan.validate.allocators.engine import check_engine_allocator
+from kvplan.validate.allocators.pages import StampedPages
+from kvplan.validate.allocators.replay import OVERFLOW
 from kvplan.workload.build import build_traffic
 from kvplan.workload.workload import Workload
 from tests.validate.plans import named, server_of, the

@@ -3,10 +3,10 @@ import torch
 
 from kvplan._units import GIB
 from kvplan.spec import pools, scratch
-from kvplan.validate import hardware
-from kvplan.validate.hardware import check_hardware, describe_device
-from kvplan.validate.hardware_pools import device_layouts, host_layouts
-from kvplan.validate.hardware_scale import POOLS
+from kvplan.validate.hardware import check as hardware
+from kvplan.validate.hardware import check_hardware
+from kvplan.validate.hardware.pools import device_layouts, host_layouts
+from kvplan.validate.hardware.scale import POOLS
 from kvplan.workload.traffic import Limits
 from tests.validate.plans import named, server_of, the
 
@@ -24,8 +24,8 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA de
 
 @pytest.fixture(autouse=True)
 def short_contexts(monkeypatch):
-    monkeypatch.setattr("kvplan.validate.hardware_scale._TOKENS", 2560)
-    monkeypatch.setattr("kvplan.validate.hardware_scale._CHUNK_TOKENS", 128)
+    monkeypatch.setattr("kvplan.validate.hardware.scale._TOKENS", 2560)
+    monkeypatch.setattr("kvplan.validate.hardware.scale._CHUNK_TOKENS", 128)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_wrong_pool_formula_is_named(monkeypatch):
 def test_a_wrong_safe_is_named(monkeypatch):
     """The plan counts no logits, and leaves just the room that it believes the batch needs."""
     monkeypatch.setattr(scratch, "engine_logits_bytes", lambda *arguments, **options: 1)
-    monkeypatch.setattr("kvplan.validate.hardware_scale._MOST_FREE", 1.001)
+    monkeypatch.setattr("kvplan.validate.hardware.scale._MOST_FREE", 1.001)
     batch = the(check_hardware(server_of(FITS), LIMITS, "cpu"), "worst batch")
     assert (batch.status, batch.predicted, batch.measured) == ("failed", "fits", "runs out")
     assert "the indexer's logits" in batch.detail
@@ -112,7 +112,7 @@ def test_a_card_too_small_for_the_pools_still_runs_the_batch(monkeypatch):
 
 
 def test_nothing_is_pinned_without_the_ram_for_it(monkeypatch):
-    monkeypatch.setattr("kvplan.validate.hardware_host.host_free_bytes", lambda: GIB // 100)
+    monkeypatch.setattr("kvplan.validate.hardware.host.host_free_bytes", lambda: GIB // 100)
     check = the(check_hardware(server_of(SPARSE), LIMITS, "cpu"), "host pool of one rank")
     assert check.status == "not-run" and "of RAM is free" in check.detail
 
@@ -121,11 +121,6 @@ def test_without_a_gpu_it_says_why_it_did_not_run(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     (check,) = check_hardware(server_of(FITS), LIMITS)
     assert check.status == "not-run" and "--device cpu" in check.detail
-
-
-def test_the_device_is_described_with_its_versions():
-    facts = describe_device("cpu")
-    assert facts["name"].startswith("CPU") and facts["torch"] == torch.__version__
 
 
 @pytest.mark.gpu

@@ -14,8 +14,8 @@ FLAGS = "--tp-size 8 --max-running-requests 12"
 
 @pytest.fixture(autouse=True)
 def few_rows(monkeypatch):
-    monkeypatch.setattr("kvplan.validate.kernels._CPU_ROWS", 3)
-    monkeypatch.setattr("kvplan.validate.kernels._CPU_KEYS", 6000)
+    monkeypatch.setattr("kvplan.validate.kernels.check._CPU_ROWS", 3)
+    monkeypatch.setattr("kvplan.validate.kernels.check._CPU_KEYS", 6000)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from kvplan.sim.scheduler.base import Scheduler
 from kvplan.sim.scheduler.interface import AllocationObserver, EngineCrash
 from kvplan.sim.scheduler.req import Req
 from kvplan.spec.server import Server
-from kvplan.validate.allocators_pages import TREE, Growth, Mismatch, StampedCopies, StampedPages
+from kvplan.validate.allocators.pages import TREE, Growth, Mismatch, StampedCopies, StampedPages
 
 PAGE_POOLS = ("kv_pages", "hisparse_logical", "hisparse_device", "hisparse_host")
 OVERFLOW = "overflow at the predicted step"

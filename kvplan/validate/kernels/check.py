@@ -1,4 +1,4 @@
-"""The plan's worst prefill batch, run through the real indexer: what it selects, and its peak bytes."""
+"""What each strategy selects, and its peak bytes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,9 +14,9 @@ from kvplan.kernels.peak import workspace_peak
 from kvplan.spec.scratch import prefill_scratch
 from kvplan.spec.server import Server
 from kvplan.spec.workspace import Backend, Strategy, engine_logits_bytes, indexer_peak_bytes
-from kvplan.validate.checks import Check
-from kvplan.validate.hardware_device import device_name, find_device, status_of
-from kvplan.validate.kernels_batch import IndexerBatch, budget_rule, engine_scores, worst_batch
+from kvplan.validate.checks import Check, status_of
+from kvplan.validate.device import device_name, find_device
+from kvplan.validate.kernels.batch import IndexerBatch, budget_rule, engine_scores, worst_batch
 from kvplan.workload.traffic import Limits
 
 _CPU_REQUESTS, _CPU_ROWS, _CPU_KEYS = 4, 40, 20_000

@@ -8,7 +8,7 @@ from kvplan.spec.scratch import prefill_scratch, prefill_scratch_bytes, worst_sc
 from kvplan.spec.server import Server
 from kvplan.spec.settings import Settings
 from kvplan.spec.startup import size_server
-from kvplan.validate.kernels_batch import longest_tokens, worst_batch
+from kvplan.validate.kernels.batch import longest_tokens, worst_batch
 from kvplan.workload.traffic import Limits
 
 POOLS = ("kv_pool", "index_k", "draft_kv_pool", "state_pool", "request_table", "hisparse_tables")

@@ -1,6 +1,8 @@
 """One rank's host pool, really pinned."""
 
-from contextlib import ExitStack
+import os
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -8,12 +10,12 @@ from torch import Tensor
 from kvplan._units import GIB, format_bytes
 from kvplan.spec.server import Server
 from kvplan.spec.startup import ranks_per_node
-from kvplan.validate.checks import Check
-from kvplan.validate.hardware_device import host_free_bytes, status_of
-from kvplan.validate.hardware_pools import host_layouts
+from kvplan.validate.checks import Check, status_of
+from kvplan.validate.hardware.pools import host_layouts
 
 _SPARE_BYTES = 10 * GIB  # as SGLang leaves
 _PROBE_BYTES = 4096
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def check_host_pool(server: Server, device: torch.device, where: str) -> list[Check]:
@@ -37,6 +39,23 @@ def check_host_pool(server: Server, device: torch.device, where: str) -> list[Ch
         "not pinned: that needs a GPU" if device.type == "cpu" else "pinned, written and read back"
     )
     return [Check(name, status, where, predicted, measured, "bytes", detail)]
+
+
+def host_free_bytes() -> int | None:
+    """RAM that can be pinned without swapping or passing a container's limit; None where that is unknown."""
+    limits = []
+    with suppress(OSError, ValueError, IndexError):
+        limits.append(1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]))
+    for most, used in (
+        ("memory.max", "memory.current"),
+        ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+    ):
+        with suppress(OSError, ValueError):  # no such controller, or no limit
+            limits.append(int((_CGROUP / most).read_text()) - int((_CGROUP / used).read_text()))
+    if not limits:
+        with suppress(OSError, ValueError, AttributeError):
+            limits.append(os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min(limits, default=None)
 
 
 def _pin(buffers: list[Tensor], pins: ExitStack) -> str:

@@ -1,4 +1,4 @@
-"""A rehearsal of one rank on one GPU, with no model: a block for the weights, real pools, the worst batch."""
+"""The rehearsal: a block for the weights, the real pools, and the worst batch in what is left."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,23 +14,14 @@ from kvplan.spec.gpu import find_gpu
 from kvplan.spec.overheads import context_bytes, device_bytes
 from kvplan.spec.scratch import prefill_scratch
 from kvplan.spec.server import Server
-from kvplan.validate.checks import Check
-from kvplan.validate.hardware_device import (
-    Gauge,
-    describe_device,
-    device_name,
-    find_device,
-    gauge_for,
-    status_of,
-    why_no_gpu,
-)
-from kvplan.validate.hardware_host import check_host_pool
-from kvplan.validate.hardware_pools import device_layouts
-from kvplan.validate.hardware_scale import POOLS, scaled_down, worst_step_bytes
-from kvplan.validate.kernels_batch import IndexerBatch, engine_scores, worst_batch
+from kvplan.validate.checks import Check, status_of
+from kvplan.validate.device import device_name, find_device, why_no_gpu
+from kvplan.validate.hardware.gauge import Gauge, gauge_for
+from kvplan.validate.hardware.host import check_host_pool
+from kvplan.validate.hardware.pools import device_layouts
+from kvplan.validate.hardware.scale import POOLS, scaled_down, worst_step_bytes
+from kvplan.validate.kernels.batch import IndexerBatch, engine_scores, worst_batch
 from kvplan.workload.traffic import Limits
-
-__all__ = ["check_hardware", "describe_device"]
 
 _SMALL_TABLES_BYTES = 16 * KIB  # the plan leaves out HiSparse's few fixed entries
 _CARD_TOLERANCE_BYTES = 256 * MIB  # between drivers

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvplan._files import AnyPath
-from kvplan.validate.allocators_pages import StampedPages
+from kvplan.validate.allocators.pages import StampedPages
 from kvplan.validate.checks import Check
 from kvplan.validate.engine import recorder
 from kvplan.validate.engine.environment import engine_release, find_interpreter
@@ -56,11 +56,11 @@ def _affordable(calls: list[Any]) -> list[Any]:
 
 def _run(job: dict[str, Any], engine_python: AnyPath) -> dict[str, Any] | str:
     """The outcome, or why there is none."""
-    script = Path(__file__).with_name("allocators_sglang.py")
+    script = Path(__file__).with_name("in_engine.py")
     with tempfile.TemporaryDirectory(prefix="kvplan-") as name:
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps(job))
-        # -c keeps this package's folder, whose `kernels.py` would shadow SGLang's, off the path.
+        # -c keeps this package's folder, whose modules could shadow SGLang's imports, off the path.
         launch = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
         command = [find_interpreter(engine_python), "-c", launch, str(script), recorder.__path__[0]]
         try:

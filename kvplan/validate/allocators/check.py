@@ -1,4 +1,4 @@
-"""A simulation's allocations, made again through tensor-backed allocators and SGLang's own."""
+"""Choose the schedulers to follow, replay them, and say what held."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,12 +12,12 @@ from kvplan.sim.scheduler.interface import EngineCrash
 from kvplan.sim.scheduler.pages import PageCounter
 from kvplan.sim.steptime.steps import StepTimes
 from kvplan.spec.server import Deployment, Server
-from kvplan.validate.allocators_engine import check_engine_allocator
-from kvplan.validate.allocators_pages import Mismatch
-from kvplan.validate.allocators_replay import OVERFLOW, Replay, free_pages_check, tap
-from kvplan.validate.checks import Check
+from kvplan.validate.allocators.engine import check_engine_allocator
+from kvplan.validate.allocators.interpreted import interpreted_cluster
+from kvplan.validate.allocators.pages import Mismatch
+from kvplan.validate.allocators.replay import OVERFLOW, Replay, free_pages_check, tap
+from kvplan.validate.checks import Check, status_of
 from kvplan.validate.engine.environment import engine_release
-from kvplan.validate.interpreted import interpreted_cluster
 from kvplan.workload.build import head
 from kvplan.workload.traffic import Traffic
 
@@ -140,15 +140,7 @@ def _check_leaks(replay: Replay, where: str) -> Check:
     predicted = (scheduler.memory.leaked + scheduler.gauges().session_held) // scheduler.settings.page_size
     holds = measured <= predicted if scheduler.unfinished() else measured == predicted
     detail = "" if holds else "a leak: requests ended without freeing their pages"
-    return Check(
-        "pages kept by ended requests",
-        "passed" if holds else "failed",
-        where,
-        predicted,
-        measured,
-        "",
-        detail,
-    )
+    return Check("pages kept by ended requests", status_of(holds), where, predicted, measured, "", detail)
 
 
 def _dry_run(server: Server, traffic: Traffic, where: str) -> list[Check]:
@@ -157,11 +149,8 @@ def _dry_run(server: Server, traffic: Traffic, where: str) -> list[Check]:
     The step is predicted by the closed form that the simulator leaps with.
     """
     size, name = server.settings.page_size, "a batch that never ends runs dry at step"
-    allocator, counter, lengths = (
-        PagedAllocator(server.capacity.max_total_num_tokens, size),
-        PageCounter(size),
-        [],
-    )
+    allocator = PagedAllocator(server.capacity.max_total_num_tokens, size)
+    counter, lengths = PageCounter(size), []
     for request in head(traffic, _DRY_RUN_REQUESTS).requests:
         with suppress(OutOfPagesError):
             allocator.extend([0], [request.input_tokens], [0])
@@ -178,4 +167,4 @@ def _dry_run(server: Server, traffic: Traffic, where: str) -> list[Check]:
         while True:
             step += 1
             allocator.decode([length + step for length in lengths], lasts)
-    return [Check(name, "passed" if step == predicted else "failed", where, predicted, step)]
+    return [Check(name, status_of(step == predicted), where, predicted, step)]
