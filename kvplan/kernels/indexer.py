@@ -88,11 +88,16 @@ def choose_backend(
     _check_choice("backend", backend, ("auto", *INDEXERS))
     if backend == "auto":
         # DeepGEMM spreads only rows over the GPU, so it wins one large call and loses many small ones.
-        if strategy == "dense" and inputs.q.is_cuda and why_no_deep_gemm(inputs, top_k) is None:
-            return "deep_gemm"
-        return next(usable_backends(inputs, top_k))
-    if reason := _WHY_NOT[backend](inputs, top_k):
+        wins = strategy == "dense" and inputs.q.is_cuda and why_no_deep_gemm(inputs, top_k) is None
+        backend = "deep_gemm" if wins else next(usable_backends(inputs, top_k))
+    elif reason := _WHY_NOT[backend](inputs, top_k):
         raise InputError(f"backend={backend!r} cannot run: {reason}. backend='torch' runs anywhere.")
+    # A copy would break the budget, and `auto` falling back on torch would hide a large slowdown.
+    for name, tensor in inputs._asdict().items():
+        if backend != "torch" and not tensor.is_contiguous():
+            raise InputError(
+                f"{name} must be contiguous for {backend}: pass {name}.contiguous(), or backend='torch'."
+            )
     return backend
 
 

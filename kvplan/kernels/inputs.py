@@ -83,8 +83,6 @@ def _check_layout(inputs: Inputs) -> dict[str, int]:
             raise InputError(f"{name} must have shape [{expected}], not {list(tensor.shape)}.")
         if tensor.device != inputs.q.device:
             raise InputError(f"{name} is on {tensor.device} but q is on {inputs.q.device}. Use one device.")
-        if not tensor.is_contiguous():
-            raise InputError(f"{name} must be contiguous: pass {name}.contiguous().")
     if not sizes["heads"] or not sizes["head_dim"]:
         raise InputError(
             f"q must have at least one head and one dimension, not shape {list(inputs.q.shape)}."
@@ -128,13 +126,15 @@ def _check_windows(starts: _Rows, ends: _Rows, spans: Sequence[Span]) -> None:
 
 
 def _check_finite(inputs: Inputs) -> None:
-    """NaN has no rank. Reductions find it without a temporary the size of the input."""
+    """NaN has no rank. Reductions find it without a temporary the size of the input, whatever its strides."""
     for name, tensor in zip(Inputs._fields, inputs[:4], strict=False):
         if not tensor.numel():
             continue
         if tensor.dtype == torch.float32:
-            finite = all(np.isfinite(float(bound)) for bound in torch.aminmax(tensor.detach()))
+            finite = bool(tensor.amin().isfinite() and tensor.amax().isfinite())
         else:  # e4m3 has no infinity, and its two NaNs are the largest signed and unsigned bytes
-            finite = int(tensor.view(torch.int8).max()) < 0x7F and int(tensor.view(torch.uint8).max()) < 0xFF
+            finite = (
+                int(tensor.view(torch.int8).amax()) < 0x7F and int(tensor.view(torch.uint8).amax()) < 0xFF
+            )
         if not finite:
             raise InputError(f"{name} holds NaN or infinity, so the scores cannot be ranked.")

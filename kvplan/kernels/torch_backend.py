@@ -51,7 +51,7 @@ class TorchIndexer(Indexer):
             rows = max(request.row_start, piece.row_start), min(request.row_stop, piece.row_stop)
             for block in Span(*rows, request.key_start, request.key_stop).by_rows(self.tiling.rows):
                 if self.inputs.q.is_cpu:  # reading the windows costs no sync here
-                    stop = int(self.inputs.ends[block.row_start : block.row_stop].max())
+                    stop = int(self.inputs.ends[block.row_start : block.row_stop].amax())
                     block = block._replace(key_stop=max(stop, block.key_start))
                 yield block
 
@@ -65,7 +65,9 @@ class TorchIndexer(Indexer):
         """These buffers are freed on return, which leaves room for what `topk` takes on a GPU."""
         q, k, k_scale, weights, _, _ = self.inputs
         heads, dim, tiling = self.shape.heads, self.shape.head_dim, self.tiling
-        queries = self.empty(tiling.rows, heads, dim)[: block.rows].copy_(q[block.row_start : block.row_stop])
+        rows = slice(block.row_start, block.row_stop)
+        queries = self.empty(tiling.rows, heads, dim)[: block.rows].copy_(q[rows])
+        packed_weights = self.empty(tiling.rows, heads)[: block.rows].copy_(weights[rows])
         # A tile keeps its width at the last keys too: BLAS rounds by shape, and equal keys must tie.
         keys = self.empty(dim, tiling.tile_keys).zero_()
         products = self.empty(tiling.tile_rows, heads, tiling.tile_keys)
@@ -74,7 +76,7 @@ class TorchIndexer(Indexer):
             (tile.flatten(0, 1), gates[:, None], products[: len(tile)], sums[: len(tile)], out)
             for tile, gates, out in zip(
                 torch.split(queries, tiling.tile_rows),
-                torch.split(weights[block.row_start : block.row_stop], tiling.tile_rows),
+                torch.split(packed_weights, tiling.tile_rows),
                 torch.split(scores, tiling.tile_rows),
                 strict=True,
             )

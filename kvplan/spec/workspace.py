@@ -136,10 +136,11 @@ def scratch_bytes(shape: IndexerShape, tiling: Tiling, backend: Backend, on_cpu:
     if backend != "torch":
         return tiling.rows * (8 * candidate_slots(shape.top_k) + 8)
     widened = 4 * shape.head_dim * (tiling.rows * shape.heads + tiling.tile_keys)
+    weights = 4 * tiling.rows * shape.heads
     products = 4 * tiling.tile_rows * (shape.heads + 1) * tiling.tile_keys
     ranked = 8 * tiling.rows * (shape.top_k + tiling.columns) + 8 * max(shape.top_k, tiling.columns)
     topk_outputs = 0 if on_cpu else 16 * tiling.rows * shape.top_k  # a CPU partitions in place
-    return widened + products + ranked + topk_outputs
+    return widened + weights + products + ranked + topk_outputs
 
 
 def piece_bytes(rows: int, keys: int, heads: int, backend: Backend) -> int:

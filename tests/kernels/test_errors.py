@@ -26,7 +26,6 @@ def with_byte(tensor, code):
     [
         ("q", lambda q: q.float(), "q must have dtype torch.float8_e4m3fn, not torch.float32"),
         ("q", lambda q: q[0], r"q must have shape \[rows, heads, head_dim\], not \[32, 32\]"),
-        ("q", lambda q: q.transpose(1, 2), "q must be contiguous"),
         ("q", lambda q: with_byte(q, 0x7F), "q holds NaN"),
         ("k", lambda k: with_byte(k, 0xFF), "k holds NaN"),
         ("k", lambda k: k[:, :16], r"k must have shape \[keys, head_dim=32\]"),
@@ -67,6 +66,14 @@ def test_the_budget_that_an_error_names_is_the_least_that_works(strategy):
     assert indexer_topk(**good(), strategy=strategy, budget_bytes=least).shape == (4, 4)
     with pytest.raises(InputError):
         indexer_topk(**good(), strategy=strategy, budget_bytes=least - 1)
+
+
+def test_only_the_kernels_need_contiguous_tensors():
+    inputs = sample_inputs([(2, 10)], 32, 32, torch.device("meta"))[0]
+    strided = inputs._replace(q=inputs.q.transpose(1, 2))
+    with pytest.raises(InputError, match="q must be contiguous for triton"):
+        indexer_topk(*strided, 4)
+    assert indexer_topk(*strided, 4, backend="torch").shape == (2, 4)
 
 
 def test_a_missing_triton_says_how_to_get_it(monkeypatch):

@@ -160,3 +160,13 @@ def test_the_incident_for_real(target):
         assert torch.equal(result.sort().values, expected)
         assert measured == indexer_peak_bytes(shape, strategy, target.backend)
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_strided_inputs_select_the_same_in_the_same_bytes(strategy):
+    inputs, _ = sample_inputs([(9, 1500), (5, 9001)], 64, 128, CPU)
+    expected = indexer_topk(*inputs, 16, strategy=strategy)
+    strided = [torch.stack((tensor, tensor), -1)[..., 0] for tensor in inputs]
+    assert torch.equal(indexer_topk(*strided, 16, strategy=strategy), expected)
+    packed_peak = profiled_peak(lambda: indexer_topk(*inputs, 16, strategy=strategy))
+    assert profiled_peak(lambda: indexer_topk(*strided, 16, strategy=strategy)) == packed_peak
