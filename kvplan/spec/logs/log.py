@@ -20,7 +20,7 @@ from kvplan.spec.logs.observed import (
     gib_bytes,
     known_args,
 )
-from kvplan.spec.logs.signatures import FIGURES, UNKNOWN_CRASH, Signature, find_signature
+from kvplan.spec.logs.signatures import DYING, FIGURES, UNKNOWN_CRASH, Signature, find_signature
 from kvplan.spec.logs.usage import LOG_FIELDS
 
 _PREFIX: Final = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?:[.,]\d+)?((?: [A-Z_]+\d+){0,8})\]")
@@ -31,6 +31,7 @@ _FIELD: Final = re.compile(r"[,.] +(#?[a-z][a-z -]{0,30}): +([\d.]+)")
 _ARG: Final = re.compile(rf"\b({'|'.join(ARG_NAMES)})\\?['\"]?(?:=|: )\\?['\"]?([\w.]+)")
 _GRAPH_END: Final = re.compile(r"Capture [\w -]{1,50} end\.")
 _FRAME: Final = re.compile(r"[\w.]{0,60}\\?\", line \d+, in \S{1,80}")
+_FATAL: Final = ("crash", "startup")
 _LONGEST_MESSAGE: Final = 2000  # beyond this a line is a logged request, or the launch settings
 
 
@@ -113,9 +114,10 @@ class _Log:
         self.tallies: dict[str, _Tally] = {}  # by cause: one failure may show in two ways
         self.latest: _Tally | None = None
         self.frames: deque[str] = deque(maxlen=200)
+        self.last_frame_line, self.last_source = -1, ""  # a compiled kernel shows only in its caller's source
         self.second: int | None = None
         self.rank = ""
-        self.dying = False  # within the traceback of a scheduler's crash
+        self.dying: tuple[str, int] | None = None  # a process's last words and their line, until the cause
         self.has_served = False
 
     def read(self, number: int, line: str) -> None:
@@ -156,14 +158,20 @@ class _Log:
             self.usage.clear()  # the warm-up request is no part of the traffic
         if "Traceback (most recent call last)" in line:
             self.frames.clear()
-        self.dying |= "Scheduler hit an exception" in line
+            self.last_source = ""
+        if words := "hit an exception" in line and DYING.search(line):
+            self.dying = words[0], number
         if frame := ", line " in line and _FRAME.search(line):
             self.frames.append(frame[0])
-        elif not re.search(r"(?:^|\s\s)(?:raise |assert |f?\")", line):  # a traceback quotes source lines
+            self.last_frame_line, self.last_source = number, ""
+            return
+        if number == self.last_frame_line + 1:
+            self.last_source = line
+        if not re.search(r"(?:^|\s\s)(?:raise |assert |f?\")", line):  # a traceback quotes source lines
             self._read_failure(number, line)
 
     def _read_failure(self, number: int, line: str) -> None:
-        if found := find_signature(line, "\n".join(self.frames)):
+        if found := find_signature(line, "\n".join([*self.frames, self.last_source])):
             self._count(*found, number)
         elif self.dying and (error := re.search(UNKNOWN_CRASH.pattern, line)):
             self._count(UNKNOWN_CRASH, error[0], number)
@@ -171,7 +179,8 @@ class _Log:
             self.latest.message = " ".join([self.latest.message, *FIGURES.findall(line)])
 
     def _count(self, signature: Signature, words: str, number: int) -> None:
-        self.dying = False
+        if signature.kind in _FATAL:
+            self.dying = None
         tally = self.latest = self.tallies.setdefault(
             signature.cause, _Tally(signature, words, number, self.second)
         )
@@ -184,6 +193,8 @@ class _Log:
             self._sample("retractions", tally.count)
 
     def observed(self, source: str) -> Observed:
+        if self.dying:  # the log ends within the traceback
+            self._count(UNKNOWN_CRASH, *self.dying)
         # Lines before the first time stamp, or in a log without any, stand at second 0.
         first = min((second for seconds in self.usage.values() for second in seconds if second), default=0)
         usage = {
@@ -191,7 +202,7 @@ class _Log:
             for name, by_second in self.usage.items()
         }
         signatures = [tally.signature for tally in self.tallies.values()]
-        if any(signature.kind in ("crash", "startup") and signature.pool for signature in signatures):
+        if any(signature.kind in _FATAL and signature.pool for signature in signatures):
             self.tallies.pop(UNKNOWN_CRASH.cause, None)  # one rank's death takes the others with it
         incidents = tuple(tally.incident(first) for tally in self.tallies.values())
         start = self.start if self.start.ready or not self.last_full_start.ready else self.last_full_start

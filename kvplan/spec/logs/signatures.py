@@ -14,13 +14,17 @@ class Signature:
     pool: Pool | None
     cause: str
     fix: str
-    under: str = ""  # a pattern that one of the traceback's frames must match
+    under: str = ""  # a pattern that the traceback's frames, or its last line of source, must match
 
 
 _GPU_OOM: Final = r"CUDA (out of memory\.( Tried to allocate [\d.]+ [KMG]iB)?|error: out of memory)"
 _GRAPHS: Final = (
     "The CUDA graphs did not fit in what the weights and the KV pool left.",
     "Lower --mem-fraction-static or --max-total-tokens, or capture smaller decode batches.",
+)
+_UNKNOWN: Final = (
+    "The server died of something other than a known memory failure.",
+    "Read the log around that line.",
 )
 
 # The first that matches a line counts.
@@ -69,7 +73,7 @@ SIGNATURES: Final = (
         "(sglang#23704).",
         "Raise --num-reserved-decode-tokens above the longest output, lower --max-running-requests, or "
         "upgrade to 1.0.1.",
-        under=r"get_cpu_copy|offload_kv_cache",
+        under=r"get_cpu_copy|offload_kv_cache|retract_decode",
     ),
     Signature(
         r"HiSparse host mem pool alloc failed( for \d+ (decode backup tokens|tokens|pages))?",
@@ -178,14 +182,17 @@ SIGNATURES: Final = (
         "The process was killed from outside, most often because the node or container ran out of RAM.",
         "Check dmesg or the pod's events. Shrink the host pools, or raise the container's memory limit.",
     ),
+    Signature(
+        r"[Ww]atchdog timeout(?= \((?!.*soft=True))|Fatal Python error|Received sigquit|SIGQUIT received"
+        r"|scheduler is dead",
+        "crash",
+        None,
+        *_UNKNOWN,
+    ),
 )
-UNKNOWN_CRASH: Final = Signature(
-    r"\b[A-Za-z]{0,40}(Error|Exception)(?=:|\s*$)",
-    "crash",
-    None,
-    "The scheduler died of something other than a known memory failure.",
-    "Read the traceback above that line.",
-)
+# A process's last words, and the exception that ends the traceback after them.
+DYING: Final = re.compile(r"\b[A-Z][A-Za-z]{0,40} hit an exception")
+UNKNOWN_CRASH: Final = Signature(r"\b[A-Za-z]{0,40}(Error|Exception)(?=:|\s*$)", "crash", None, *_UNKNOWN)
 # The lines after an allocator's failure, which give its figures.
 FIGURES: Final = re.compile(r"Try to allocate \d+ tokens\.|Ava(?:li|il)able (?:full )?tokens: \d+")
 _ANY: Final = re.compile("|".join(dict.fromkeys(signature.pattern for signature in SIGNATURES)))

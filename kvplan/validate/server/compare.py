@@ -18,6 +18,7 @@ from kvplan.validate.server.fetch import observe_server
 _WEIGHTS_TOLERANCE: Final = 0.02
 _POOL_TOLERANCE, _POOL_TOLERANCE_BYTES = 0.05, GIB
 _CALIBRATE: Final = "Check --model and --gpu; if they are right, `planner calibrate` corrects the estimate."
+_OTHER_SETUP: Final = "Check that the plan has this server's --model, --gpu, --sglang and flags."
 
 
 def check_server(
@@ -25,11 +26,16 @@ def check_server(
 ) -> list[Check]:
     """`source` is a file, a URL, or what `observe_server` made of one. `predicted` are the plan's failures.
 
-    Without a deployment, as when the plan does not start, only the log's failures are named.
+    Without a deployment, as when the plan does not start, there are no figures to compare.
     """
     observed = source if isinstance(source, Observed) else observe_server(source)
     if deployment is None:
-        return _check_incidents(observed, observed.source, predicted)
+        checks = _check_incidents(observed, observed.source, predicted)
+        if _has_started(observed) and any(failure.kind == "startup" for failure in predicted):
+            checks.append(
+                Check("start-up", "failed", observed.source, "won't start", "starts", "", _OTHER_SETUP)
+            )
+        return checks
     server = server_seen(deployment, observed)
     comparison = _Comparison(server, observed, f"the {server.settings.role} server ({observed.source})")
     return [
@@ -106,6 +112,10 @@ class _Comparison:
         )
 
 
+def _has_started(observed: Observed) -> bool:
+    return bool(observed.startup.max_total_num_tokens or observed.usage)
+
+
 def _check_incidents(observed: Observed, device: str, predicted: Sequence[Failure]) -> list[Check]:
     name = "no crash or lost request"
     if observed.incidents is None:
@@ -113,11 +123,15 @@ def _check_incidents(observed: Observed, device: str, predicted: Sequence[Failur
     harmful = [incident for incident in observed.incidents if incident.failure.kind != "retraction"]
     if harmful:
         return [_name_incident(incident, device, predicted) for incident in harmful]
+    if not (_has_started(observed) or observed.incidents):
+        return [Check(name, "not-run", device, detail="the log ends before the server is ready")]
     details = [
         f"{incident.failure.count:,} retracted, the first on line {incident.line:,}. "
         f"{incident.failure.cause} {incident.fix}"
         for incident in observed.incidents
     ]
+    if any(failure.kind == "crash" for failure in predicted):
+        details.append("The plan predicts a crash, which this log's traffic has not reached.")
     return [Check(name, "passed", device, detail=" ".join(details))]
 
 

@@ -7,6 +7,7 @@ from tests.server_output import LOG, SECRET
 
 CRASH = "[2026-05-04 10:13:00 TP0] Scheduler hit an exception: Traceback (most recent call last):"
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 40.00 GiB. GPU 0 has a total capacity"
+QUIT = "Received sigquit from a child process. It usually means the child failed."
 
 
 def read(*lines):
@@ -121,6 +122,18 @@ def test_batch_lines_of_each_kind_of_server(line, expected):
             "graphs",
         ),
         (traceback("get_cpu_copy", "NotImplementedError"), "crash", "hisparse_logical", "23704"),
+        (traceback("retract_decode", "NotImplementedError"), "crash", "hisparse_logical", "23704"),
+        (
+            [*traceback("forward")[:2], "    x = fp8_mqa_logits(", "    ^^^", OOM],
+            "crash",
+            "gpu_bytes",
+            "indexer",
+        ),
+        (traceback("forward"), "crash", None, "other than"),
+        (["TpModelWorkerClient hit an exception: ", "KeyError: 1", QUIT], "crash", None, "other than"),
+        (["Scheduler watchdog timeout (self.watchdog_timeout=3, self.soft=False)"], "crash", None, "died"),
+        (["Fatal Python error: Segmentation fault"], "crash", None, "died"),
+        (traceback("forward", OOM, QUIT), "crash", "gpu_bytes", "temporary tensors"),
         (traceback("forward", "NotImplementedError"), "crash", None, "other than"),
         (traceback("forward", f"KeyError: {SECRET}"), "crash", None, "other than"),
         (["HiSparse host mem pool alloc failed for 1 pages"], "crash", "hisparse_host", "host pool"),
@@ -161,6 +174,10 @@ def test_an_allocator_failure_keeps_its_figures_and_time():
 def test_the_other_ranks_dying_words_are_not_a_second_crash():
     incidents = read(*traceback("forward", OOM), *traceback("recv", "RuntimeError: closed by peer")).incidents
     assert [incident.failure.pool for incident in incidents] == ["gpu_bytes"]
+
+
+def test_a_soft_watchdog_is_no_crash():
+    assert read("Scheduler watchdog timeout (self.watchdog_timeout=3, self.soft=True)").incidents == ()
 
 
 def test_a_prompt_that_quotes_a_crash_is_no_crash():

@@ -46,6 +46,16 @@ def test_each_check_can_fail(tmp_path, change, name):
     assert list(with_status("failed", check_server(plan(), edited(tmp_path, "serve.log", change)))) == [name]
 
 
+def test_a_log_that_ends_during_start_up_does_not_rule_out_a_crash():
+    observed = read_log("log", ["Load weight begin. avail mem=138.20 GB"])
+    assert {check.status for check in check_server(plan(), observed)} == {"not-run"}
+
+
+def test_a_server_that_starts_fails_a_plan_that_says_it_cannot():
+    checks = check_server(None, LOG_FILE, [Failure("startup", "gpu_bytes", 0, 1, "")])
+    assert list(with_status("failed", checks)) == ["start-up"]
+
+
 def test_a_pinned_pool_must_be_exact():
     log = [line.replace("max_total_num_tokens=491584", "max_total_num_tokens=399936") for line in LOG]
     assert "KV pool size" in with_status(
