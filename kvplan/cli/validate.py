@@ -198,7 +198,7 @@ def _publish(
         paths = [unused_name("validation.json")]  # time on a GPU is dear, so its figures are kept
     write_files(paths, {"json": lambda: to_json(report), **(more or {})})
     about = f"The plan: {subject(suite.plan)} ({suite.plan.verdict})" if suite.plan else ""
-    show(to_json(report) if given.get("json") else render_checks(checks, about))
+    show(to_json(report) if given.get("json") else render_checks(report.checks, about))
     announce(paths)
     return 1 if report.status == "failed" else 0
 

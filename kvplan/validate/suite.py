@@ -16,6 +16,7 @@ from kvplan.planner.answer import Answer
 from kvplan.planner.rebuild import deployment_of, traffic_of
 from kvplan.spec.server import Deployment, Server
 from kvplan.validate.checks import Check
+from kvplan.validate.plan import stale_figures
 
 FORMAT_VERSION = 1
 ENGINE_PYTHON_VARIABLE = "KVPLAN_ENGINE_PYTHON"
@@ -134,7 +135,8 @@ class Suite:
         return [one for server in servers for one in _named(server.settings.role, check(server))]
 
     def report(self, checks: Iterable[Check]) -> Report:
-        checks = tuple(checks)
+        starts = self.plan and self.plan.verdict != "wont-start"
+        checks = (*(stale_figures(self._planned, self._deployment) if starts else ()), *checks)
         statuses = {check.status for check in checks}
         return Report(
             status="failed" if "failed" in statuses else "passed" if "passed" in statuses else "not-run",

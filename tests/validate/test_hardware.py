@@ -6,7 +6,7 @@ from kvplan.spec import pools, scratch
 from kvplan.validate.hardware import check as hardware
 from kvplan.validate.hardware import check_hardware
 from kvplan.validate.hardware.pools import device_layouts, host_layouts
-from kvplan.validate.hardware.scale import POOLS
+from kvplan.validate.plan import POOLS
 from kvplan.workload.traffic import Limits
 from tests.validate.plans import named, server_of, the
 
@@ -90,6 +90,14 @@ def test_a_wrong_safe_is_named(monkeypatch):
     batch = the(check_hardware(server_of(FITS), LIMITS, "cpu"), "worst batch")
     assert (batch.status, batch.predicted, batch.measured) == ("failed", "fits", "runs out")
     assert "the indexer's logits" in batch.detail
+
+
+def test_a_wrong_logits_formula_is_named_although_the_batch_fits(monkeypatch):
+    real = scratch.engine_logits_bytes
+    monkeypatch.setattr(scratch, "engine_logits_bytes", lambda *a, **k: real(*a, **k) * 3 // 4)
+    checks = check_hardware(server_of(FITS), LIMITS, "cpu")
+    assert named(checks, "failed") == ["worst batch, allocated"]
+    assert "worst batch, reserved" in named(checks, "not-run")
 
 
 def test_a_leak_is_named(monkeypatch):

@@ -12,20 +12,21 @@ from kvplan._units import GIB, KIB, MIB, format_bytes, round_down
 from kvplan.kernels.peak import StorageMeter
 from kvplan.spec.gpu import find_gpu
 from kvplan.spec.overheads import context_bytes, device_bytes
-from kvplan.spec.scratch import prefill_scratch
 from kvplan.spec.server import Server
 from kvplan.validate.checks import Check, status_of
 from kvplan.validate.device import device_name, find_device, why_no_gpu
 from kvplan.validate.hardware.gauge import Gauge, gauge_for
 from kvplan.validate.hardware.host import check_host_pool
 from kvplan.validate.hardware.pools import device_layouts
-from kvplan.validate.hardware.scale import POOLS, scaled_down, worst_step_bytes
+from kvplan.validate.hardware.scale import scaled_down, worst_logits_bytes, worst_step_bytes
 from kvplan.validate.kernels.batch import IndexerBatch, engine_scores, worst_batch
+from kvplan.validate.plan import POOLS
 from kvplan.workload.traffic import Limits
 
 _SMALL_TABLES_BYTES = 16 * KIB  # the plan leaves out HiSparse's few fixed entries
 _CARD_TOLERANCE_BYTES = 256 * MIB  # between drivers
 _CONTEXT_TOLERANCE = 1.5  # what the plan's margin allows
+_LOGITS_TOLERANCE = 0.125  # their budget follows the free memory
 _SHARED_CARD_BYTES = 2 * GIB  # no context is this much larger
 _KERNELS_BYTES = 512 * MIB  # what loading them takes
 _SEGMENT_BYTES = 2 * MIB
@@ -87,6 +88,7 @@ class _Rehearsal:
         self._server, self._device, self._where = server, device, where
         self._prefills = worst_batch(server, limits)
         self._step_bytes = worst_step_bytes(server, limits)
+        self._logits_bytes = worst_logits_bytes(server, limits)
         self._held: list[Tensor] = []
         self._making = ""  # what the next allocation is for
 
@@ -135,7 +137,7 @@ class _Rehearsal:
         self._hold("the block for the weights", round_down(spare_bytes - pool_bytes, _SEGMENT_BYTES))
         reserved = gauge.reserved()
         yield from self._make_pools(self._device, gauge.allocated)
-        yield self._within_margin("pools, reserved", pool_bytes, gauge.reserved() - reserved)
+        yield self._reserved("pools", pool_bytes, gauge.reserved() - reserved)
         yield self._within_margin("free after start-up", memory.free_bytes, gauge.free())
 
     def _make_pools(self, device: torch.device, allocated: Callable[[], int]) -> Iterator[Check]:
@@ -157,6 +159,21 @@ class _Rehearsal:
         detail = "" if holds else f"further off than the plan's margin of {format_bytes(margin)}"
         return self._check(name, holds, predicted, measured, detail=detail)
 
+    def _peak(self, measured: int) -> Check:
+        """All but the logits is a block of the plan's own size. Scaled down, the margin would hide them."""
+        name, predicted = "worst batch, allocated", self._step_bytes
+        if self._device.type == "cuda":
+            return self._within_margin(name, predicted, measured)
+        holds = abs(measured - predicted) <= _LOGITS_TOLERANCE * self._logits_bytes
+        detail = f"{format_bytes(self._logits_bytes)} are logits by the plan; a block stood in for the rest"
+        return self._check(name, holds, predicted, measured, detail=detail)
+
+    def _reserved(self, what: str, predicted: int, measured: int) -> Check:
+        if self._device.type == "cpu":
+            reason = "only a GPU's allocator reserves more than it hands out"
+            return Check(f"{what}, reserved", "not-run", self._where, predicted, None, "bytes", reason)
+        return self._within_margin(f"{what}, reserved", predicted, measured)
+
     def _run_worst_step(self, gauge: Gauge, expect_overflow: bool) -> Iterator[Check]:
         allocated, reserved, free = gauge.allocated(), gauge.reserved(), gauge.free()
         try:
@@ -172,12 +189,8 @@ class _Rehearsal:
         words, holds = ("fits", "runs out"), predicted == overflowed == expect_overflow
         yield self._check("worst batch", holds, words[predicted], words[overflowed], "", f"{detail}; {sizes}")
         if not overflowed and engine_scores(self._server, self._prefills):
-            yield self._within_margin(
-                "worst batch, allocated", self._step_bytes, gauge.peak_allocated() - allocated
-            )
-            yield self._within_margin(
-                "worst batch, reserved", self._step_bytes, gauge.peak_reserved() - reserved
-            )
+            yield self._peak(gauge.peak_allocated() - allocated)
+            yield self._reserved("worst batch", self._step_bytes, gauge.peak_reserved() - reserved)
 
     def _step(self, free_bytes: int) -> str:
         """The indexer runs as SGLang runs it, beside a block for the step's other tensors."""
@@ -185,8 +198,7 @@ class _Rehearsal:
             self._hold("the block for the activations", self._step_bytes)
             return "a block alone, since this step makes no prefill logits"
         batch = IndexerBatch(self._server, self._prefills, self._device)
-        logits_bytes = prefill_scratch(self._server, self._prefills).get("indexer_logits", 0)
-        real_bytes = logits_bytes + batch.input_bytes + batch.selection_bytes
+        real_bytes = self._logits_bytes + batch.input_bytes + batch.selection_bytes
         self._hold("the block for the activations", self._step_bytes - real_bytes)
         self._making = "the indexer's gathered keys"
         _ = batch.inputs

@@ -9,9 +9,9 @@ from kvplan.spec.server import Server
 from kvplan.spec.settings import Settings
 from kvplan.spec.startup import size_server
 from kvplan.validate.kernels.batch import longest_tokens, worst_batch
+from kvplan.validate.plan import POOLS
 from kvplan.workload.traffic import Limits
 
-POOLS = ("kv_pool", "index_k", "draft_kv_pool", "state_pool", "request_table", "hisparse_tables")
 _LAYERS, _TOKENS, _CHUNK_TOKENS, _REQUESTS, _TOP_K = 2, 8192, 512, 4, 128
 _WEIGHTS_BYTES = 64 * MIB
 _MOST_FREE = 4.0  # against what the worst step takes
@@ -40,14 +40,16 @@ def scaled_down(server: Server, limits: Limits) -> Server:
     return small
 
 
+def worst_logits_bytes(server: Server, limits: Limits) -> int:
+    return prefill_scratch(server, worst_batch(server, limits)).get("indexer_logits", 0)
+
+
 def _like_room(server: Server, small: Server, limits: Limits) -> int:
     """Free bytes with which the small server's step fits as the real one's does, or fails where it does."""
     free, step, small_step = server.memory.free_bytes, *(worst_step_bytes(s, limits) for s in (server, small))
     if free >= step:
         return int(small_step * min(max(free / step, 1 + _CLEARANCE), _MOST_FREE))
-    logits, small_logits = (
-        prefill_scratch(s, worst_batch(s, limits)).get("indexer_logits", 0) for s in (server, small)
-    )
+    logits, small_logits = worst_logits_bytes(server, limits), worst_logits_bytes(small, limits)
     if small_logits and step - logits <= free:
         return small_step - small_logits // 2
     return (small_step - small_logits) // 2

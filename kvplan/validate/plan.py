@@ -1,0 +1,37 @@
+"""A saved plan's figures against its own flags. The checks test the flags, so the two must agree."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Final
+
+from kvplan.planner.answer import Answer, ServerMemory
+from kvplan.planner.judge import server_plans
+from kvplan.spec.server import Deployment
+from kvplan.validate.checks import Check
+
+POOLS: Final = ("kv_pool", "index_k", "draft_kv_pool", "state_pool", "request_table", "hisparse_tables")
+_MEASURED_PARTS: Final = (*POOLS, "indexer_logits")
+_STALE: Final = (
+    "The plan was edited, or saved by another version, and no check vouches for it. Save it again."
+)
+
+
+def stale_figures(plan: Answer, deployment: Deployment) -> Iterator[Check]:
+    """Failures only: that a formula agrees with itself is no check passed.
+
+    Estimates improve from version to version, and may move within the plan's margin.
+    """
+    fresh_plans = server_plans(deployment, plan.limits)
+    for saved, fresh, tier in zip(plan.servers, fresh_plans, deployment.tiers, strict=True):
+        old, new = _figures(saved.memory), _figures(fresh.memory)
+        where = f"the saved {saved.role} server, sized again from its flags"
+        for name in old | new:
+            is_estimate = name not in (*asdict(saved.memory), *_MEASURED_PARTS)
+            before, now = old.get(name, 0), new.get(name, 0)
+            if abs(now - before) > tier.server.memory.margin_bytes * is_estimate:
+                unit = "" if name.startswith("max_") else "bytes"
+                yield Check(f"the plan's {name}", "failed", where, before, now, unit, _STALE)
+
+
+def _figures(memory: ServerMemory) -> dict[str, int]:
+    return {name: value for name, value in asdict(memory).items() if name != "gpu_bytes"} | memory.gpu_bytes
