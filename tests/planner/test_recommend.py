@@ -1,3 +1,4 @@
+import random
 import re
 from dataclasses import replace
 from functools import cache
@@ -90,6 +91,17 @@ def test_the_search_comes_within_two_percent_of_trying_everything():
     found = ranked(climber.climb(space, 1).values())[0]
     best = ranked(climber.simulate(space.everything(), 1).values())[0]
     assert found.output_tok_s >= 0.98 * best.output_tok_s
+
+
+def test_a_brief_run_of_a_trace_outlasts_the_batch(tmp_path):
+    """If all its requests run at once, it says little of the speed that the whole trace is served at."""
+    rng, trace = random.Random(0), tmp_path / "short.csv"
+    rows = (f"{at},{rng.randint(20, 200)},{int(rng.expovariate(1 / 100)) + 1}" for at in range(8000))
+    trace.write_text("\n".join(["timestamp_s,input_tokens,output_tokens", *rows]))
+    question = ask(replace(SMALL, workload=Workload(trace=str(trace))))
+    climber = Climber(question, Bench(question, map))
+    (brief,) = climber.simulate(climber.starts(space_for(question, "unified", 1)), 1).values()
+    assert brief.metrics.requests >= 3 * brief.metrics.peak_running > 1500
 
 
 def test_a_tpot_target_is_met_by_giving_up_throughput():

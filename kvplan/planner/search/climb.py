@@ -18,6 +18,7 @@ _LAYOUTS_RUN = 5
 _LAYOUTS_CLIMBED = 2
 # Shares of the best throughput, below which a layout or a step is not worth a run.
 _WORTH_RUNNING, _WORTH_CLIMBING, _WORTH_A_STEP = 0.6, 0.93, 0.95
+_WORTH_A_STEP_ON_A_TRACE = 0.85  # estimates know neither its uneven lengths nor its prefix hits
 _LEAST_GAIN = 1.005  # below this, a step is noise
 
 
@@ -83,6 +84,7 @@ class _Climb:
         self._clients = inf if one_side else sample.concurrency or sample.limits.sessions or inf
         self._saturated = one_side or sample.arrivals == "backlog"
         self._tpot_ms = scenario.tpot_ms if self._saturated and space.role != "prefill" else None
+        self._worth_a_step = _WORTH_A_STEP if scenario.workload.trace is None else _WORTH_A_STEP_ON_A_TRACE
         self._tried: dict[Choice, Trial] = {}
 
     def run(self) -> dict[Choice, Trial]:
@@ -125,7 +127,7 @@ class _Climb:
     def _on_runs(self, here: Choice) -> None:
         tried = self._tried
         while True:
-            least = _WORTH_A_STEP * self._promise(here) if tried[here].miss <= 1 else 0
+            least = self._worth_a_step * self._promise(here) if tried[here].miss <= 1 else 0
             steps = [choice for choice in _around(self._space, here) if self._promise(choice) >= least]
             better = [choice for choice in self._best_of(steps) if _beats(tried[choice], tried[here])]
             if not better:

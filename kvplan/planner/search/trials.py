@@ -16,20 +16,19 @@ from kvplan.spec.server import Deployment
 from kvplan.workload.build import head, mean_lengths
 from kvplan.workload.traffic import Traffic
 
-UTILISATION = (
-    0.9  # the most of its capacity that a stated rate may use, since queues grow without bound near 1
-)
+# The most of its capacity that a stated rate may use, since queues grow without bound near 1.
+UTILISATION = 0.9
 
 
 @dataclass(frozen=True, slots=True)
 class Effort:
     waves: int  # times that a run replaces every running request
     fewest_requests: int
-    trace_requests: int  # the same for every candidate, because a trace's lengths drift
+    fewest_trace_requests: int
 
 
-QUICK = Effort(waves=3, fewest_requests=64, trace_requests=1500)
-THOROUGH = Effort(waves=8, fewest_requests=256, trace_requests=MOST_REQUESTS)
+QUICK = Effort(waves=3, fewest_requests=64, fewest_trace_requests=1500)
+THOROUGH = Effort(waves=8, fewest_requests=256, fewest_trace_requests=MOST_REQUESTS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +68,7 @@ class Bench:
         self._progress = progress
         self._results: dict[_Key, Metrics | None] = {}
         self._traffic: dict[tuple[int, bool], Traffic] = {}
+        self._trace_requests: dict[Effort, int] = {}
         self._mean_output = mean_lengths(question.sample)[1]
 
     @property
@@ -88,6 +88,11 @@ class Bench:
         self_paced = not one_side and (sample.arrivals == "closed_loop" or bool(sample.limits.sessions))
         # At saturation replicas are independent, so one stands for all.
         units = [(d, 1) if self_paced or len(d.tiers) > 1 else _one_replica(d) for d in deployments]
+        if units and effort not in self._trace_requests:
+            # A trace's lengths drift, so all candidates get the same part of it: enough for the first ones.
+            at_once = max(requests_at_once(unit, sample) for unit, _ in units)
+            wanted = max(effort.waves * at_once, effort.fewest_trace_requests)
+            self._trace_requests[effort] = min(wanted, len(sample.requests), MOST_REQUESTS)
         runs = self._simulate(units, effort, backlog=not self_paced)
         speeds = [
             self._speed(unit, copies, run) * copies for (unit, copies), run in zip(units, runs, strict=True)
@@ -149,7 +154,7 @@ class Bench:
     def _requests(self, deployment: Deployment, copies: int, effort: Effort, backlog: bool) -> int:
         question, sample = self._question, self._question.sample
         if question.scenario.workload.trace is not None:
-            return min(effort.trace_requests, len(sample.requests))
+            return self._trace_requests[effort]
         at_once = requests_at_once(deployment, sample)
         at_once = at_once if backlog else sample.concurrency or at_once
         count = min(max(effort.waves * at_once, effort.fewest_requests), MOST_REQUESTS)
