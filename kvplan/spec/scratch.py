@@ -4,19 +4,16 @@ A prefill is a pair: the new tokens of one request in this batch, and its whole 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from kvplan._units import ceil_div, round_down, round_up
 from kvplan.spec.activations import (
-    Activations,
     activations_of,
     decode_step_bytes,
     most_prefill_tokens,
     rows_per_request,
 )
 from kvplan.spec.overheads import graph_requests
-from kvplan.spec.releases.sizing import LogitsBudget
 from kvplan.spec.server import Server
 from kvplan.spec.workspace import (
     INDEX_PAGE_KEYS,
@@ -31,20 +28,21 @@ from kvplan.spec.workspace import (
 
 Prefill = tuple[int, int]
 
-PARTS = ("activations", "indexer_logits", "prompt_logprobs", "allocator_slack")
-_SLACK_SHARE = 0.4  # of the activations: what PyTorch's cache strands in split blocks
-_EXPANDED_KEYS = 128 * 1024  # SGLANG_MAX_KV_CHUNK_CAPACITY
-_LOGPROB_CHUNK_ROWS = 2048
+PARTS: Final = ("activations", "indexer_logits", "prompt_logprobs", "allocator_slack")
+_SLACK_SHARE: Final = 0.4  # of the activations: what PyTorch's cache strands in split blocks
+_EXPANDED_KEYS: Final = 128 * 1024  # SGLANG_MAX_KV_CHUNK_CAPACITY
+_LOGPROB_CHUNK_ROWS: Final = 2048
 
 
-class _Batch(NamedTuple):
-    requests: int
-    tokens: int
-    context_tokens: int  # a shared prefix counts once for each request
-    longest_tokens: int
-    key_columns: int
-    gathered_tokens: int  # over all attention-DP ranks
-    logprob_tokens: int
+class _Batch:
+    def __init__(self) -> None:
+        self.requests = 0
+        self.tokens = 0
+        self.context_tokens = 0  # a shared prefix counts once for each request
+        self.longest_tokens = 0
+        self.key_columns = 0
+        self.gathered_tokens = 0  # over all attention-DP ranks
+        self.logprob_tokens = 0
 
 
 class _Limit(NamedTuple):
@@ -55,16 +53,23 @@ class _Limit(NamedTuple):
     longest_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
 class _Costs:
-    server: Server
-    tensors: Activations
-    free_bytes: int
-    budget: LogitsBudget
-    pieces_alive: int
+    """What the steps of one server have in common."""
+
+    def __init__(self, server: Server) -> None:
+        model, release = server.platform.model, server.platform.release
+        self.server = server
+        self.tensors = activations_of(model, server.platform.gpu, release, server.settings)
+        self.free_bytes = max(server.memory.free_bytes, 0)
+        self.ranks = server.settings.attn_dp_size
+        self.attention = model.attention
+        self.top_k = model.index_topk
+        self.kpool = model.index_kpool
+        self.budget = release.kpool_logits_budget if self.kpool > 1 else release.logits_budget
+        self.pieces_alive = 1 if self.kpool > 1 else release.logits_pieces_alive
 
 
-_COSTS: dict[int, _Costs] = {}  # by identity: an entry keeps its server alive, and hashing one is slow
+_COSTS: Final[dict[int, _Costs]] = {}  # by identity: an entry keeps its server alive, and hashing one is slow
 
 
 def prefill_scratch(
@@ -81,8 +86,9 @@ def prefill_scratch(
     attention-DP ranks, by default as many on each as here. `bounded_indexer` prices `kvplan.kernels`'
     streaming indexer in place of the engine's.
     """
-    batch = _batch(server, prefills, logprob_tokens, gathered_tokens)
-    return _by_part(_prefill_parts(_costs(server), batch, bounded_indexer))
+    costs = _costs(server)
+    batch = _batch(costs, prefills, logprob_tokens, gathered_tokens)
+    return _by_part(_prefill_parts(costs, batch, bounded_indexer))
 
 
 def prefill_scratch_bytes(
@@ -94,8 +100,10 @@ def prefill_scratch_bytes(
     bounded_indexer: bool = False,
 ) -> int:
     """The sum of `prefill_scratch`. The step runs out of memory if it exceeds `Memory.free_bytes`."""
-    batch = _batch(server, prefills, logprob_tokens, gathered_tokens)
-    return sum(_prefill_parts(_costs(server), batch, bounded_indexer))
+    costs = _costs(server)
+    batch = _batch(costs, prefills, logprob_tokens, gathered_tokens)
+    activations, logits, logprobs, slack = _prefill_parts(costs, batch, bounded_indexer)
+    return activations + logits + logprobs + slack
 
 
 def decode_scratch(
@@ -142,17 +150,9 @@ def worst_scratch(
 
 def _costs(server: Server) -> _Costs:
     if (costs := _COSTS.get(id(server))) is None:
-        model, release = server.platform.model, server.platform.release
-        pooled = model.index_kpool > 1
         if len(_COSTS) >= 64:
             _COSTS.clear()
-        costs = _COSTS[id(server)] = _Costs(
-            server,
-            activations_of(model, server.platform.gpu, release, server.settings),
-            max(server.memory.free_bytes, 0),
-            release.kpool_logits_budget if pooled else release.logits_budget,
-            1 if pooled else release.logits_pieces_alive,
-        )
+        costs = _COSTS[id(server)] = _Costs(server)
     return costs
 
 
@@ -160,19 +160,17 @@ def _by_part(sizes: tuple[int, int, int, int]) -> dict[str, int]:
     return {part: size for part, size in zip(PARTS, sizes, strict=True) if size}
 
 
-def _batch(server: Server, prefills: Iterable[Prefill], logprob_tokens: int, gathered: int | None) -> _Batch:
-    kpool = server.platform.model.index_kpool
-    requests = tokens = context = longest = columns = 0
+def _batch(costs: _Costs, prefills: Iterable[Prefill], logprob_tokens: int, gathered: int | None) -> _Batch:
+    batch = _Batch()
     for new_tokens, length in prefills:
-        requests += 1
-        tokens += new_tokens
-        context += length
-        columns += length if kpool == 1 else key_columns(length, kpool)
-        if length > longest:
-            longest = length
-    if gathered is None:
-        gathered = tokens * server.settings.attn_dp_size
-    return _Batch(requests, tokens, context, longest, columns, gathered, logprob_tokens)
+        batch.requests += 1
+        batch.tokens += new_tokens
+        batch.context_tokens += length
+        batch.longest_tokens = max(batch.longest_tokens, length)
+        batch.key_columns += length if costs.kpool == 1 else key_columns(length, costs.kpool)
+    batch.gathered_tokens = batch.tokens * costs.ranks if gathered is None else gathered
+    batch.logprob_tokens = logprob_tokens
+    return batch
 
 
 def _longest(server: Server, longest_tokens: int) -> int:
@@ -242,29 +240,31 @@ def _largest_batch(server: Server, limit: _Limit, prompt_logprobs: bool) -> _Bat
         if not (settings.mixed_chunk or settings.streaming_sessions):
             context = min(context, tokens + longest * (settings.chunked_prefill_size is not None))
     columns = requests * key_columns(longest, kpool)
-    columns = min(columns, context // kpool + (kpool > 1) * requests * INDEX_PAGE_KEYS)
-    gathered = tokens * settings.attn_dp_size
-    return _Batch(requests, tokens, context, longest, columns, gathered, tokens * prompt_logprobs)
+    batch = _Batch()
+    batch.requests, batch.tokens = requests, tokens
+    batch.context_tokens, batch.longest_tokens = context, longest
+    batch.key_columns = min(columns, context // kpool + (kpool > 1) * requests * INDEX_PAGE_KEYS)
+    batch.gathered_tokens = tokens * settings.attn_dp_size
+    batch.logprob_tokens = tokens * prompt_logprobs
+    return batch
 
 
 def _prefill_parts(
     costs: _Costs, batch: _Batch, bounded_indexer: bool, at_most: bool = False
 ) -> tuple[int, int, int, int]:
     """In the order of `PARTS`. With `at_most`, the sum grows with every figure of the batch."""
-    server, tensors, tokens = costs.server, costs.tensors, batch.tokens
-    model, ranks = server.platform.model, server.settings.attn_dp_size
+    server, tensors, tokens, ranks = costs.server, costs.tensors, batch.tokens, costs.ranks
     resident = tokens * tensors.resident
     row_bytes = tensors.head + ranks * tensors.head_gathered
-    layer = max(
-        _attention_bytes(costs, batch), batch.gathered_tokens * tensors.mlp, batch.requests * row_bytes
-    )
+    after_attention = max(batch.gathered_tokens * tensors.mlp, batch.requests * row_bytes)
+    layer = max(_attention_bytes(costs, batch), after_attention)
     # The step's copy of its requests' rows of `req_to_token`.
     table = 4 * batch.context_tokens
     peak, logits, slack = layer, 0, int(_SLACK_SHARE * (resident + layer))
-    if model.attention == "dsa":
+    if costs.attention == "dsa":
         table += 4 * batch.requests * batch.longest_tokens
-        if batch.longest_tokens > model.index_topk:
-            inputs = tokens * tensors.indexer + (model.index_head_dim + 4) * batch.key_columns
+        if batch.longest_tokens > costs.top_k:
+            inputs = tokens * tensors.indexer + (server.platform.model.index_head_dim + 4) * batch.key_columns
             cached = table + resident + max(layer, inputs) + slack
             logits = _logits_bytes(costs, batch, cached, bounded_indexer, at_most)
             peak = max(layer, inputs + logits)
@@ -277,16 +277,15 @@ def _prefill_parts(
 
 
 def _attention_bytes(costs: _Costs, batch: _Batch) -> int:
-    platform, tensors, tokens = costs.server.platform, costs.tensors, batch.tokens
-    model, context = platform.model, batch.context_tokens
+    tensors, tokens, context = costs.tensors, batch.tokens, batch.context_tokens
     direct = tokens * tensors.prefill_attention + tensors.attention_fixed + context * tensors.dequantized_key
-    if model.attention == "gqa":
+    if costs.attention == "gqa":
         return direct
-    if model.attention == "dsa":  # a batch of short requests needs no selection, and runs as plain attention
-        if batch.longest_tokens > model.index_topk:
+    if costs.attention == "dsa":  # a batch of short requests needs no selection, and runs as plain attention
+        if batch.longest_tokens > costs.top_k:
             return direct
         keys = min(context, _EXPANDED_KEYS)
-    elif platform.release.mla_prefix_is_chunked:
+    elif costs.server.platform.release.mla_prefix_is_chunked:
         # Prefixes are expanded a piece at a time, and part of one piece outlives the making of the next.
         beyond = max(context - _EXPANDED_KEYS, 0)
         keys = min(context, _EXPANDED_KEYS + tokens) + min(beyond, _EXPANDED_KEYS) * 2 // 3

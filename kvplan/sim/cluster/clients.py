@@ -135,10 +135,10 @@ class Timetable(Clients):
         self._arrive(next(self._requests, None))
 
     def _arrive(self, request: Request | None) -> None:
-        now_ns = self._clock.now_ns
+        clock = self._clock
         while request is not None:
-            if request.arrival_ns > now_ns:
-                self._clock.at(request.arrival_ns, self._arrive, request)
+            if request.arrival_ns > clock.now_ns and not clock.skip_to(request.arrival_ns):
+                clock.at(request.arrival_ns, self._arrive, request)
                 return
             self._offer(request)
             request = next(self._requests, None)

@@ -21,6 +21,8 @@ from kvplan.sim.steptime.steps import StepTimes
 from kvplan.spec.failure import Pool, Role
 from kvplan.spec.server import Server
 
+Message = Job | Callable[[], None]  # a request to submit, or any other call to the scheduler
+
 _PASSES_TO_SETTLE: Final = 3  # to hear a lagging result, to drop what it ended, and to admit in its place
 _SORT_BY_WORDS: Final = 2  # SGLang's abort messages differ in their first words, and then hold numbers
 
@@ -58,7 +60,7 @@ class Rank(Listener):
         self.site = site
         self.number = len(site.ranks)
         self.jobs: dict[int, Job] = {}
-        self.inbox: list[Callable[[], None]] = []
+        self.inbox: list[Message] = []
         self.settled = True
         self.heard_ns = 0  # when what the scheduler is telling us happened
         self._clock = site.clock
@@ -84,9 +86,9 @@ class Rank(Listener):
     def accept(self, job: Job) -> None:
         self.jobs[job.index] = job
         self._queued += 1
-        self.post(partial(self.scheduler.submit, job.index, job.request))
+        self.post(job)
 
-    def post(self, message: Callable[[], None]) -> None:
+    def post(self, message: Message) -> None:
         """Send the scheduler a message, which it reads between passes. Only timers may."""
         self.inbox.append(message)
         self.wake()
@@ -118,7 +120,10 @@ class Rank(Listener):
         try:
             if self.inbox:
                 for message in self.inbox:
-                    message()
+                    if isinstance(message, Job):
+                        scheduler.submit(message.index, message.request)
+                    else:
+                        message()
                 self.inbox.clear()
             batch = scheduler.schedule()
         except EngineCrash as error:

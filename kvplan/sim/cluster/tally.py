@@ -1,6 +1,5 @@
 """Counts and latencies of a run, and the `Metrics` that they come to."""
 
-from array import array
 from collections.abc import Callable, Sequence
 from math import fsum, sqrt
 from typing import Final
@@ -27,9 +26,9 @@ class Tally:
         self.turned_away = 0  # by a full queue or a queueing timeout
         self.last_end_ns = 0
         self._frontend_ns = frontend_ns
-        self._ttft_ms = array("d")
-        self._tpot_ms = array("d")
-        self._sent_ms = array("d")  # of the requests in `_ttft_ms`
+        self._ttft_ms: list[float] = []
+        self._tpot_ms: list[float] = []
+        self._sent_ms: list[float] = []  # of the requests in `_ttft_ms`
         self._progress = progress
         self._report_every = max(1, requests // _PROGRESS_CALLS)
 

@@ -184,11 +184,12 @@ class PrefillAdder:
         running, admitted = self._running, [*self.batch, req]
         if self.chunked is not None:
             prompt_tokens += self._rest(self.chunked)
-        upfront = running.reserve(self._ratio, 0.0) if running.estimated_limits else 0.0
+        upfront = running.reserve(self._ratio, 0.0) if running.estimated_limits.values else 0.0
         upfront += sum([min(other.max_new_tokens, self._clip) for other in admitted if not other.ignore_eos])
         room = self._usable() - self._charged_now
         limits = running.exact_limits
-        most = sum(limits) + len(limits) * (2 - running.seen) + sum([r.max_new_tokens + 1 for r in admitted])
+        most = limits.total + len(limits.values) * (2 - running.seen)
+        most += sum([other.max_new_tokens + 1 for other in admitted])
         if prompt_tokens + upfront + most < room:  # it fits even if nobody ends early enough to help
             return -1.0
         return prompt_tokens + (upfront + peak_tokens(running.in_order() + admitted)) - room
@@ -208,7 +209,7 @@ class PrefillAdder:
         free = usable - self._charged_now - (req.prompt_tokens if is_oldest else paged)
         self.shortfall = self._finish_order.shortfall(free, is_oldest)
         if self.shortfall >= 0:
-            if self._running.estimated_limits:  # their share of the test moves with the ratio
+            if self._running.estimated_limits.values:  # their share of the test moves with the ratio
                 self.shortfall = 0.0
             return NO_TOKEN
         if new_tokens > self._chunk_left and (self._chunk_left <= 0 or self.chunked is not None):

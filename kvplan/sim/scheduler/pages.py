@@ -1,47 +1,51 @@
-"""Pages for many sequences that grow together, in closed form."""
-
-from bisect import bisect_left, insort
+"""Pages for many sequences that grow together, at a cost that does not depend on how many, or how far."""
 
 
 class PageCounter:
-    """Each sequence is `base + clock` tokens long. Only where in its page it stands matters."""
+    """Each sequence is `base + clock` tokens long, and opens a page at one tick in every `page_size`."""
 
-    __slots__ = ("counts", "page_size", "phases")
+    __slots__ = ("_opening", "_sequences", "page_size")
 
     def __init__(self, page_size: int) -> None:
         self.page_size = page_size
-        self.phases: list[int] = []  # sorted
-        self.counts = [0] * page_size  # of each phase
+        self._sequences = 0
+        self._opening = [0] * page_size  # how many do, by the clock modulo `page_size`
 
     def add(self, base: int) -> None:
-        phase = (base - 1) % self.page_size
-        insort(self.phases, phase)
-        self.counts[phase] += 1
+        self._count(base, 1)
 
     def remove(self, base: int) -> None:
-        phase = (base - 1) % self.page_size
-        del self.phases[bisect_left(self.phases, phase)]
-        self.counts[phase] -= 1
+        self._count(base, -1)
 
     def growth(self, start: int, end: int) -> int:
         """Tokens, in whole pages, that they take while the clock goes from `start` to `end`."""
-        size, phases = self.page_size, self.phases
-        laps = end // size - start // size
-        crossings = bisect_left(phases, size - start % size) - bisect_left(phases, size - end % size)
-        return (laps * len(phases) + crossings) * size
+        size = self.page_size
+        laps = (end - start) // size
+        pages = laps * self._sequences
+        for clock in range(start + laps * size, end):
+            pages += self._opening[clock % size]
+        return pages * size
 
     def step(self, start: int) -> int:
         """`growth` for one tick."""
-        size = self.page_size
-        return self.counts[size - 1 - start % size] * size
+        return self._opening[start % self.page_size] * self.page_size
 
     def last_clock(self, start: int, free_tokens: int) -> int:
         """The furthest that the clock can go from `start` on `free_tokens`. Needs a sequence."""
-        size, phases = self.page_size, self.phases
-        count = len(phases)
-        pages = free_tokens // size + count - bisect_left(phases, size - start % size)
-        return (start // size + pages // count + 1) * size - phases[count - 1 - pages % count] - 1
+        size = self.page_size
+        pages = free_tokens // size
+        clock = start + pages // self._sequences * size
+        pages %= self._sequences
+        while (opening := self._opening[clock % size]) <= pages:
+            pages -= opening
+            clock += 1
+        return clock
 
     def largest_step(self) -> int:
         """The most tokens that one tick of the clock ever takes."""
-        return max(self.counts) * self.page_size
+        return max(self._opening) * self.page_size
+
+    def _count(self, base: int, sequences: int) -> None:
+        tick = -base % self.page_size
+        self._opening[tick] = self._opening[tick] + sequences
+        self._sequences += sequences

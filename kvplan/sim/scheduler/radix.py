@@ -1,7 +1,6 @@
 """The radix cache. It has the same nodes as SGLang's, because eviction takes whole leaves."""
 
-from heapq import heappop, heappush
-
+from kvplan.sim.scheduler.ordered import Heap
 from kvplan.sim.scheduler.req import Req
 from kvplan.sim.scheduler.tokens import Node, Tokens
 
@@ -19,7 +18,7 @@ class RadixCache:
         self.evicted = 0  # ever
         self._splits_at_prompt = splits_at_prompt
         self._clock = 0
-        self._leaves: list[tuple[int, Node]] = []  # an entry may be stale; it is checked when popped
+        self._leaves: Heap[Node] = Heap()  # by `used`; an entry may be stale, and is checked when popped
 
     def match(self, req: Req, length: int) -> Node:
         """The end of the longest cached prefix, in whole pages, of the request's first `length` tokens."""
@@ -55,7 +54,7 @@ class RadixCache:
         node.locks -= 1
         if not node.locks and not node.children and not node.queued:
             node.queued = True
-            heappush(self._leaves, (node.used, node))
+            self._leaves.push(node.used, node)
         while not node.locks and node.parent is not None:
             self.evictable += node.size
             self.protected -= node.size
@@ -65,12 +64,13 @@ class RadixCache:
     def evict(self, tokens: int) -> int:
         """Drop unlocked leaves, least recently used first, until `tokens` are freed; returns the sum."""
         leaves, freed = self._leaves, 0
-        while freed < tokens and leaves:
-            used, node = heappop(leaves)
+        while freed < tokens and leaves.first is not None:
+            entry = leaves.pop()
+            node = entry.item
             if node.locks or node.children or node.parent is None:
                 node.queued = False
-            elif used != node.used:
-                heappush(leaves, (node.used, node))
+            elif entry.key != node.used:
+                leaves.push(node.used, node)
             else:
                 freed += self._remove(node)
         return freed
@@ -84,7 +84,7 @@ class RadixCache:
             parent.used = leaf.used
         if not parent.children and not parent.locks and not parent.queued:
             parent.queued = True
-            heappush(self._leaves, (parent.used, parent))
+            self._leaves.push(parent.used, parent)
         self.evictable -= leaf.size
         self.evicted += leaf.size
         return leaf.size

@@ -1,16 +1,16 @@
 """The requests that are decoding. A step moves two clocks and touches none of them."""
 
-from bisect import bisect_left, insort
-from heapq import heapify, heappop, heappush
 from operator import attrgetter
 from typing import Final
 
 from kvplan._units import ceil_div, round_up
+from kvplan.sim.scheduler.ordered import Heap, SortedInts
 from kvplan.sim.scheduler.pages import PageCounter
 from kvplan.sim.scheduler.req import NO_LIMIT, Req
 
 _ACCEPT_SCALE: Final = 1000
 _BY_ORDER: Final = attrgetter("order")
+_IS_RUNNING: Final = attrgetter("running")
 
 
 class RunningBatch:
@@ -36,17 +36,16 @@ class RunningBatch:
         self.speculates = ahead > 1
         self.accept_length = accept_length
         self.most_accepted = ceil_div(round(accept_length * _ACCEPT_SCALE), _ACCEPT_SCALE)
-        self.estimated_limits: list[int] = []  # sorted
-        self.exact_limits: list[int] = []  # the same, of requests with ignore_eos
+        self.estimated_limits = SortedInts()
+        self.exact_limits = SortedInts()  # of requests with ignore_eos
         self.next_end = NO_LIMIT  # the clock at which the first of them ends; it may be too early
-        self._limit_sums = [0, 0]  # of those two lists
         self._accept = round(accept_length * _ACCEPT_SCALE)
         self._ahead = ahead
         self._clip = clip
         self._first_order = 0
         self._last_order = 0
-        # (twice the clock at which it ends, plus one unless by length; order; request). May be stale.
-        self._ends: list[tuple[int, int, Req]] = []
+        # By twice the clock at which each ends, plus one unless by length. Some may have left.
+        self._ends: Heap[Req] = Heap()
 
     def size(self) -> int:
         return len(self.reqs) + len(self.finished)
@@ -75,11 +74,10 @@ class RunningBatch:
         self.undecoded.append(req)
         self.base_sum += req.base
         self.pages.add(req.base)
-        insort(self.exact_limits if req.ignore_eos else self.estimated_limits, req.limit)
-        self._limit_sums[req.ignore_eos] += req.limit
+        self._limits(req.ignore_eos).add(req.limit)
         end = start + req.last_token
         if end > launched:
-            heappush(self._ends, (2 * end + (end < req.limit), req.order, req))
+            self._ends.push(2 * end + (end < req.limit), req)
             if end < self.next_end:
                 self.next_end = end
 
@@ -93,9 +91,10 @@ class RunningBatch:
             self.early.remove(req)
         self.base_sum -= req.base
         self.pages.remove(req.base)
-        limits = self.exact_limits if req.ignore_eos else self.estimated_limits
-        del limits[bisect_left(limits, req.limit)]
-        self._limit_sums[req.ignore_eos] -= req.limit
+        self._limits(req.ignore_eos).remove(req.limit)
+
+    def _limits(self, ignore_eos: bool) -> SortedInts:
+        return self.exact_limits if ignore_eos else self.estimated_limits
 
     def sync(self, req: Req) -> None:
         if self.seen > req.joined:
@@ -117,8 +116,7 @@ class RunningBatch:
         for req in reqs:
             self._last_order += 1
             req.order = self._last_order
-        self._ends = [(end, req.order, req) for end, _, req in self._ends if req.running]
-        heapify(self._ends)
+        self._ends.keep(_IS_RUNNING)
 
     # Steps.
 
@@ -176,19 +174,19 @@ class RunningBatch:
     def collect_ending(self, clock: int) -> None:
         """Note in `ending` who has ended once the results up to `clock` are in."""
         ends = self._ends
-        while ends and ends[0][0] <= 2 * clock + 1:
-            req = heappop(ends)[2]
+        while ends.first is not None and ends.first.key <= 2 * clock + 1:
+            req = ends.pop().item
             if req.running:
                 self.ending.append(req)
-        self.next_end = ends[0][0] >> 1 if ends else NO_LIMIT
+        self.next_end = NO_LIMIT if ends.first is None else ends.first.key >> 1
         if len(self.ending) > 1:
             self.ending.sort(key=_BY_ORDER)
 
     def steps_to_next_end(self, skips_last_step: bool) -> int:
         """Further steps up to the one that processes a finish, or the last before the batch shrinks."""
-        if not self._ends:
+        if self._ends.first is None:
             return NO_LIMIT
-        key = self._ends[0][0]
+        key = self._ends.first.key
         if self.speculates:
             return self.steps_until(key >> 1)
         return (key >> 1) - self.launched + (self.lag if key & 1 or not skips_last_step else 0)
@@ -198,7 +196,7 @@ class RunningBatch:
     def reserve(self, ratio: float, exact_ratio: float) -> float:
         """Output tokens that admission sets aside; `exact_ratio` applies to requests with ignore_eos."""
         estimated = self.clipped_tokens_left(False)
-        exact = self.clipped_tokens_left(True) if self.exact_limits or self.finished else 0
+        exact = self.clipped_tokens_left(True) if self.exact_limits.values or self.finished else 0
         total = estimated * ratio + exact * exact_ratio
         if abs(total - round(total)) > 1e-6 or ratio == 1.0 or not (estimated or exact_ratio != 1.0):
             return total
@@ -211,13 +209,13 @@ class RunningBatch:
 
     def clipped_tokens_left(self, ignore_eos: bool) -> int:
         """The sum of min(max_new_tokens - generated, clip) over one kind of request."""
-        limits = self.exact_limits if ignore_eos else self.estimated_limits
-        seen, clip = self.seen, self._clip
-        if limits and limits[-1] > seen + clip:
-            near = bisect_left(limits, seen + clip)
-            total = sum(limits[:near]) - near * seen + (len(limits) - near) * clip
+        limits, seen, clip = self._limits(ignore_eos), self.seen, self._clip
+        count = len(limits.values)
+        if count and limits.values[-1] > seen + clip:
+            near = limits.count_below(seen + clip)
+            total = sum(limits.values[:near]) - near * seen + (count - near) * clip
         else:
-            total = self._limit_sums[ignore_eos] - len(limits) * seen
+            total = limits.total - count * seen
         for req in reversed(self.undecoded):  # the latest may be out of step with `seen`
             if not req.awaits_token and req.joined <= seen:
                 break

@@ -77,6 +77,3 @@ class Node:
         self.locks = 0  # requests that end here, and locked children
         self.used = 0  # when it was last touched; it inherits its children's times as they are evicted
         self.queued = False  # it has an entry in the eviction heap
-
-    def __lt__(self, other: "Node") -> bool:
-        return self.end > other.end

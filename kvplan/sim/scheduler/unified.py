@@ -1,6 +1,5 @@
 """A server that prefills and decodes. Mirrors `Scheduler.get_next_batch_to_run`."""
 
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Collection
 from itertools import islice
@@ -266,11 +265,10 @@ class UnifiedScheduler(Scheduler):
         """Free memory only falls, so the last refusal stands at least until the reserve has shrunk enough."""
         running, memory, shortfall = self.running, self.memory, self.adder.shortfall
         count, ratio = len(running.reqs), self.ratio.value(-1)
-        exact = len(running.exact_limits) + is_projected  # a projection counts the head as decoding too
-        shrink = (exact + ratio * len(running.estimated_limits)) * running.most_accepted
-        if ratio > self.ratio.floor and (
-            running.estimated_limits or not self.release.exact_length_is_reserved_whole
-        ):
+        estimated = len(running.estimated_limits.values)
+        exact = count - estimated + is_projected  # a projection counts the head as decoding too
+        shrink = (exact + ratio * estimated) * running.most_accepted
+        if ratio > self.ratio.floor and (estimated or not self.release.exact_length_is_reserved_whole):
             shrink += self.ratio.decay * count * self.settings.clip_max_new_tokens
         # Give or take a page each, the pool falls by a token a request at each step, which may be faster.
         slack = 2 * count * memory.page_size + memory.free - memory.available()
@@ -282,8 +280,8 @@ class UnifiedScheduler(Scheduler):
         """The projected peak drops at once when a running request comes to end before `head` would."""
         limits, most = self.running.exact_limits, self.running.most_accepted
         own_limit = self.running.seen + head.max_new_tokens - head.generated
-        place = bisect_left(limits, own_limit - most)
-        return (limits[place] - own_limit) // most - 1 if place < len(limits) else NO_LIMIT
+        place = limits.count_below(own_limit - most)
+        return (limits.values[place] - own_limit) // most - 1 if place < len(limits.values) else NO_LIMIT
 
     # Results.
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from kvplan._mypyc import mypyc_attr
-from kvplan._units import NS_PER_MS
+from kvplan._units import NS_PER_MS, ceil_div
 from kvplan.sim.steptime.attention import (
     AttentionCost,
     attention_cost,
@@ -120,7 +120,7 @@ class StepTimes:
         """
         if not batch:
             return 0, 0, UNLIMITED_STEPS
-        key_ns = batch * self._key_ns + -(-batch * self._queries // self._sm_count) * self._scanned_key_ns
+        key_ns = batch * self._key_ns + ceil_div(batch * self._queries, self._sm_count) * self._scanned_key_ns
         length, selected_ns = context_tokens / batch, batch * self._selected_key_ns
         if length >= self._top_k:
             ns = key_ns * length + selected_ns * self._top_k
