@@ -2,9 +2,10 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
+from operator import itemgetter
 from typing import Final, NamedTuple
 
 from kvplan.workload.traces.columns import Choices, Format, find_columns, find_format, simplify
@@ -67,7 +68,7 @@ def _is_position(name: str, width: int) -> bool:
     return re.fullmatch("[0-9]{1,4}", name) is not None and 1 <= int(name) <= width
 
 
-def read_delimited(header: Header, lines: Iterable[str], choices: Choices) -> Trace:
+def read_delimited(header: Header, lines: Iterator[str], choices: Choices) -> Trace:
     """`lines` are those after the header."""
     for name in header.columns.values():
         if header.names.count(name) > 1:
@@ -77,45 +78,53 @@ def read_delimited(header: Header, lines: Iterable[str], choices: Choices) -> Tr
     needed = max(positions[role] for role in ("time", "input", "output") if role in positions) + 1
     dates = next((at for at, name in enumerate(header.names) if simplify(name) in ("date", "day")), None)
     skipped = 0
-    for batch in _batches(header, lines):
-        width, at = len(header.names), positions["input"]
-        kept = [
-            (line, cells)
-            for line, cells in batch
-            if (len(cells) == width and cells[at].isdigit()) or _is_request(line, cells, header, needed, rows)
-        ]
-        skipped += len(batch) - len(kept)
-        if skipped > MAX_BLANK_LINES + 2 * len(rows):
-            raise BadLine(batch[-1][0], f"over the limit of {MAX_BLANK_LINES:,} blank lines.")
-        columns = {role: [cells[position] for _, cells in kept] for role, position in positions.items()}
+    for starts, batch in _batches(header, lines):
+        if not _are_usual(batch, len(header.names), positions["input"]):
+            kept = [row for row in zip(starts, batch, strict=True) if _is_request(*row, header, needed, rows)]
+            skipped += len(batch) - len(kept)
+            if skipped > MAX_BLANK_LINES + 2 * len(rows):
+                raise BadLine(starts[-1], f"over the limit of {MAX_BLANK_LINES:,} blank lines.")
+            starts, batch = [line for line, _ in kept], [cells for _, cells in kept]
+        columns = {role: list(map(itemgetter(position), batch)) for role, position in positions.items()}
         if dates is not None and _TIME_OF_DAY.match("".join(columns.get("time", [])[:1])):
-            columns["time"] = [f"{cells[dates]} {cells[positions['time']]}" for _, cells in kept]
-        rows.add([line for line, _ in kept], columns)
+            columns["time"] = [f"{cells[dates]} {cells[positions['time']]}" for cells in batch]
+        rows.add(starts, columns)
     return rows.finish()
 
 
-def _batches(header: Header, lines: Iterable[str]) -> Iterator[list[tuple[int, list[str]]]]:
+def _batches(header: Header, lines: Iterator[str]) -> Iterator[tuple[Sequence[int], list[list[str]]]]:
+    """The line on which each row starts, and its cells."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))  # a cell may hold a whole prompt
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    done = header.line
-    while True:
-        batch = []
-        try:
-            for cells in islice(reader, BATCH_ROWS):
-                batch.append((done + 1, cells))
-                done = header.line + reader.line_num
-        except csv.Error:
-            raise BadLine(done + 1, "its quotation marks do not pair up. Correct it.") from None
-        if not batch:
-            return
-        yield batch
+    first = header.line + 1
+    while texts := list(islice(lines, BATCH_ROWS)):
+        reader = csv.reader(
+            chain(texts, lines), delimiter=header.delimiter, skipinitialspace=True, strict=True
+        )
+        if '"' not in "".join(texts):  # so each line is a row
+            yield range(first, first + len(texts)), list(islice(reader, len(texts)))
+        else:
+            starts, batch = [], []
+            while reader.line_num < len(texts):
+                starts.append(first + reader.line_num)
+                try:
+                    batch.append(next(reader))
+                except csv.Error:
+                    raise BadLine(starts[-1], "its quotation marks do not pair up. Correct it.") from None
+            yield starts, batch
+        first += reader.line_num
+
+
+def _are_usual(batch: list[list[str]], width: int, input_at: int) -> bool:
+    return set(map(len, batch)) == {width} and all(map(str.isdigit, map(itemgetter(input_at), batch)))
 
 
 def _is_request(line: int, cells: list[str], header: Header, needed: int, rows: Rows) -> bool:
-    """Judges an unusual row, and pads it to the header's width."""
+    """Judges a row, and pads it to the header's width."""
+    width, name = len(header.names), header.columns["input"]
+    if len(cells) == width and cells[header.names.index(name)].isdigit():
+        return True
     if _RULE.fullmatch("".join(cells).strip()) and (not rows or not "".join(cells).strip()):
         return False
-    width = len(header.names)
     if cells[0].startswith(("# ", "```")) or (cells[0].startswith("#") and len(cells) < needed):
         rows.note(line, "a comment is skipped")
         return False
@@ -124,5 +133,4 @@ def _is_request(line: int, cells: list[str], header: Header, needed: int, rows: 
     if any(header.names[len(cells) :]):
         rows.note(line, "a row has fewer cells than the header, and the last are taken to be the empty ones")
     cells += [""] * (width - len(cells))
-    name = header.columns["input"]
     return simplify(cells[header.names.index(name)]) != simplify(name)  # files joined with their headers

@@ -83,11 +83,11 @@ class TokenColumn(NumberColumn):
     def counts(self, lines: Sequence[int], cells: Sequence[Any]) -> "array[int]":
         types = set(map(type, cells))
         if types in ({str}, {int}):
-            with suppress(ValueError, OverflowError):
-                counts = array("i", map(int, cells) if str in types else cells)
+            with suppress(ValueError):
+                counts = list(map(int, cells))
                 if min(counts) >= 0 and max(counts) <= MAX_TOKENS:
                     self.has_bare_cells = True
-                    return counts
+                    return array("i", counts)
         numbers = self.read(lines, cells)
         for line, cell, number in zip(lines, cells, numbers, strict=True):
             if number > MAX_TOKENS:
