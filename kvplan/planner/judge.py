@@ -9,7 +9,7 @@ from kvplan.planner.bounds import broken, deployment_bounds
 from kvplan.planner.bounds.bytes import worst_gpu_bytes
 from kvplan.planner.bounds.envelope import envelope_of
 from kvplan.planner.question import DEFAULT_ROUTER, Launched, Question, gpus_of
-from kvplan.planner.remarks import conditions, notes
+from kvplan.planner.remarks import conditions, notes, server_warnings
 from kvplan.sim.accuracy import MEASURED_ERROR
 from kvplan.sim.run import Run
 from kvplan.sim.simulate import simulate
@@ -17,7 +17,6 @@ from kvplan.sim.steptime.steps import default_accept_length
 from kvplan.spec.failure import Failure
 from kvplan.spec.flags import Flags
 from kvplan.spec.launch.command import router_command, to_argv, to_command, to_env
-from kvplan.spec.profile_scope import profile_warning
 from kvplan.spec.releases import Release
 from kvplan.spec.server import Deployment
 from kvplan.workload.traffic import Limits, Traffic
@@ -61,7 +60,7 @@ def to_answer(kind: Kind, question: Question, judgement: Judgement) -> Answer:
     launched = launched_of(deployment)
     requests = len(judgement.traffic.requests)
     gpus = question.scenario.gpus or gpus_of(launched)
-    unfit = filter(None, (profile_warning(tier.server) for tier in deployment.tiers))
+    warnings = (*question.warnings, *judgement.traffic.warnings, *server_warnings(deployment))
     return Answer(
         kind=kind,
         verdict=judgement.verdict,
@@ -76,7 +75,7 @@ def to_answer(kind: Kind, question: Question, judgement: Judgement) -> Answer:
         latency_error=dict(MEASURED_ERROR),
         notes=tuple(notes(deployment, judgement.traffic, run.metrics)),
         conditions=tuple(conditions(deployment, question.limits)),
-        warnings=tuple(dict.fromkeys((*question.warnings, *judgement.traffic.warnings, *unfit))),
+        warnings=tuple(dict.fromkeys(warnings)),
         timeline=run.timeline,
     )
 

@@ -119,7 +119,8 @@ def ask(scenario: Scenario, default_launch: bool = False) -> Question:
         "--quantization", [flags.quantization for flags in servers]
     )
     require_model(named_model)
-    model = find_model(named_model or DEFAULT_MODEL, quantization)
+    on_load = any(flags.quantization for flags in servers)
+    model = find_model(named_model or DEFAULT_MODEL, quantization, on_load=on_load)
     gpu = scenario.gpu if isinstance(scenario.gpu, Gpu) else find_gpu(scenario.gpu or DEFAULT_GPU)
     host_ram = _host_ram_bytes(scenario, gpu, launches)
     platform = Platform(model, gpu, release, host_ram, _profile(scenario))

@@ -7,11 +7,25 @@ from kvplan.sim.accuracy import evidence_gaps
 from kvplan.sim.run import Metrics
 from kvplan.sim.scheduler.evidence import unverified_rules
 from kvplan.sim.simulate import simulate
+from kvplan.spec.models import checkpoint_warning
+from kvplan.spec.profile_scope import profile_warning
 from kvplan.spec.server import Deployment, Server
 from kvplan.workload.build import head
 from kvplan.workload.traffic import Limits, Traffic
 
 _PROBE_REQUESTS = 2000
+
+
+def server_warnings(deployment: Deployment) -> list[str]:
+    """Where a server is not the one that --model or --profile describes."""
+    found = []
+    for server in (tier.server for tier in deployment.tiers):
+        path, model = server.flags.model_path, server.platform.model
+        found += [
+            path and checkpoint_warning(model, path, server.flags.quantization),
+            profile_warning(server),
+        ]
+    return [text for text in found if text]
 
 
 def conditions(deployment: Deployment, limits: Limits) -> list[str]:

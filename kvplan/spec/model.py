@@ -37,6 +37,7 @@ class Model:
     unquantized_expert_layers: int = 0  # where it leaves only some layers' experts in bf16
     scale_block: int = 0  # the side of the square of fp8 weights that shares a scale; 0 if rows do
     kv_cache_fp8: bool = False  # the checkpoint makes --kv-cache-dtype auto mean fp8_e4m3
+    checkpoint_is_bf16: bool = False  # and --quantization fp8 narrows it, once all of it is on the GPU
     tied_embeddings: bool = False
     residual_streams: int = 1  # hyper-connections widen the residual
 

@@ -49,6 +49,8 @@ def workspace_bytes(model: Model, gpu: Gpu, release: Release, settings: Settings
 
 def _fuses_all_reduce(model: Model, gpu: Gpu, release: Release, settings: Settings) -> bool:
     """Mirrors `_flashinfer_allreduce_fusion_auto_enable`."""
+    if settings.asks_for_fused_all_reduce:
+        return settings.tp_size > 1
     generation = int(gpu.compute_capability)
     return (
         model.moe_layers > 0

@@ -36,6 +36,18 @@ def least_gpus(platform: Platform) -> int | None:
     return None
 
 
+def check_loading(settings: Settings, platform: Platform, peak_bytes: int) -> None:
+    """A checkpoint that is quantized on load must first fit as it is stored."""
+    if peak_bytes > device_bytes(platform.gpu):
+        raise WontStartError(
+            _out_of_memory(platform),
+            "gpu_bytes",
+            f"{platform.model.name} is stored in bf16, and SGLang loads all of it before --quantization "
+            f"{settings.quantization} narrows it: {format_bytes(peak_bytes)} on each of {settings.tp_size} x "
+            f"{platform.gpu.name}. Serve a checkpoint that is stored in FP8, or use more GPUs.",
+        )
+
+
 def check_budget(
     settings: Settings, platform: Platform, loaded: dict[str, int], budget_bytes: int, split: Split
 ) -> None:

@@ -12,6 +12,7 @@ from kvplan.spec.server import Platform
 from kvplan.spec.settings import Settings
 
 ATTENTION_DP_CONSERVATIVENESS = 0.3
+_FUSED_ALL_REDUCE_FLAGS = {"--enable-flashinfer-allreduce-fusion", "--flashinfer-allreduce-fusion-backend"}
 
 
 def resolve(flags: Flags, platform: Platform) -> Settings:
@@ -45,6 +46,7 @@ def _layout(flags: Flags, platform: Platform) -> dict[str, Any]:
         "nnodes": max(flags.nnodes, ceil_div(flags.tp_size, platform.gpu.gpus_per_node)),
         "moe_a2a_backend": flags.moe_a2a_backend,
         "enable_dp_lm_head": flags.enable_dp_lm_head and flags.attn_dp_size > 1,
+        "asks_for_fused_all_reduce": not _FUSED_ALL_REDUCE_FLAGS.isdisjoint(flags.other_argv),
     }
 
 

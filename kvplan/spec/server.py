@@ -38,6 +38,7 @@ class Memory:
     kv_bytes_per_token: int  # what a transfer moves to or from one GPU, index-K included
     host_bytes_per_node: int
     host_available_bytes: int  # how much of the node's RAM the pools may pin
+    loading_bytes: int = 0  # the peak of quantizing on load, with its own margin
 
     @property
     def free_bytes(self) -> int:

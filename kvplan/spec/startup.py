@@ -13,7 +13,13 @@ from kvplan.spec.profile_scope import with_profile_in_force
 from kvplan.spec.resolve import resolve
 from kvplan.spec.server import Memory, Platform, Server, Tier
 from kvplan.spec.settings import Settings
-from kvplan.spec.weights import draft_weight_bytes, sharding_of, vocabulary_bytes, weight_bytes
+from kvplan.spec.weights import (
+    draft_weight_bytes,
+    loading_weight_bytes,
+    sharding_of,
+    vocabulary_bytes,
+    weight_bytes,
+)
 
 _ROUNDING_BYTES_PER_LAYER = 2 * MIB  # PyTorch takes memory from the driver in multiples of this
 _MEDIA_CACHE_BYTES = 100 * MIB  # SGLANG_VLM_CACHE_SIZE_MB
@@ -60,6 +66,7 @@ def size_server(flags: Flags, settings: Settings, platform: Platform) -> Server:
     platform = with_profile_in_force(settings, platform)
     model, release = platform.model, platform.release
     loaded = loaded_bytes(settings, platform)
+    loading = _loading_bytes(settings, platform, loaded["cuda_context"])
     cell = pools.cell_of(model, settings, release)
     budget, error = _budget_bytes(settings, platform, loaded), _budget_error_bytes(platform, loaded)
     split = pools.split_budget(model, settings, release, cell, budget)
@@ -85,6 +92,7 @@ def size_server(flags: Flags, settings: Settings, platform: Platform) -> Server:
         kv_bytes_per_token=cell.kv + cell.index_k + cell.draft,
         host_bytes_per_node=ranks * host_tokens * pools.host_token_bytes(settings, cell),
         host_available_bytes=max(platform.host_ram_bytes - host_reserve, 0),
+        loading_bytes=loading,
     )
     refusals.check_memory(settings, platform, memory, ranks)
     return Server(platform, flags, settings, capacity, memory)
@@ -101,6 +109,15 @@ def loaded_bytes(settings: Settings, platform: Platform) -> dict[str, int]:
         "draft_weights": draft_weight_bytes(model, sharding) if pools.has_draft_model(settings) else 0,
         "cuda_context": context,
     }
+
+
+def _loading_bytes(settings: Settings, platform: Platform, context_bytes: int) -> int:
+    """The most that quantizing on load may take, or 0. Raises WontStartError if the estimate is too much."""
+    weights = loading_weight_bytes(platform.model, settings, platform.release.shared_indexers_drop_weights)
+    if not weights:
+        return 0
+    refusals.check_loading(settings, platform, weights + context_bytes)
+    return int((1 + _WEIGHTS_ERROR) * weights + (1 + _CONTEXT_ERROR) * context_bytes) + _LEAST_MARGIN_BYTES
 
 
 def ranks_per_node(settings: Settings, platform: Platform) -> int:

@@ -67,6 +67,17 @@ def draft_weight_bytes(model: Model, sharding: Sharding) -> int:
     return int(_attention(model, sharding.attention) + _indexer(model) + mlp + input_projection)
 
 
+def loading_weight_bytes(model: Model, settings: Settings, drop_shared_indexers: bool) -> int:
+    """The peak while a bf16 checkpoint is quantized on load, or 0. Mirrors `Fp8LinearMethod.create_weights`.
+
+    The whole model is made in bf16 first. Then each layer in turn gets a copy of half the size.
+    """
+    if not (model.checkpoint_is_bf16 and settings.quantization):
+        return 0
+    wide = weight_bytes(replace(model, weight_format="bf16"), sharding_of(settings), drop_shared_indexers)
+    return wide + wide // (2 * model.layers)
+
+
 def vocabulary_bytes(model: Model, sharding: Sharding) -> int:
     """The embedding and the output head, which no format quantizes."""
     table = 2 * round_up(model.vocab_size, 64) * model.hidden_size

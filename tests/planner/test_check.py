@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from kvplan import InputError, Scenario, Workload, check, simulate
+from kvplan.spec.gpu import find_gpu
 from kvplan.workload.build import write_trace
 
 SHORT = Workload(requests=16)
@@ -153,3 +154,62 @@ def test_timeouts_under_load_are_not_blamed_on_memory():
 def test_bad_input_names_its_cause(scenario, words):
     with pytest.raises(InputError, match=words):
         check(scenario)
+
+
+def test_a_checkpoint_that_is_quantized_on_load_must_fit_in_bf16_first():
+    """Llama-3.1-405B has 756 GiB in bf16, and 4 x H200 have 560."""
+    workload = Workload(input="1k", output=100, requests=4)
+    launch = "--model-path meta-llama/Llama-3.1-405B-Instruct --quantization fp8 --mem-fraction-static 0.85"
+    narrow, wide = (checked(f"{launch} --tp-size {gpus}", workload) for gpus in (4, 8))
+    assert (narrow.verdict, wide.verdict) == ("wont-start", "safe")
+    assert "stored in bf16" in narrow.failures[0].cause
+
+
+def test_weights_that_barely_load_are_not_safe():
+    """Qwen3-32B has 61 GiB in bf16."""
+    gpu = replace(find_gpu("H100"), memory_mib=63 * 1024 + 512)
+    launch = "--model-path Qwen/Qwen3-32B --quantization fp8 --mem-fraction-static 0.7"
+    answer = checked(launch, Workload(input="1k", output=100, requests=4), gpu=gpu)
+    assert answer.verdict == "survived"
+    assert "while they load" in answer.bounds[0].why
+
+
+@pytest.mark.parametrize(
+    ("launch", "options", "warns"),
+    [
+        ("--model-path Qwen/Qwen3-32B", {"model": "Qwen3-8B"}, True),
+        ("--model-path Qwen/Qwen3-8B", {"quantization": "fp8"}, True),
+        ("--model-path Qwen/Qwen3-8B --quantization modelopt_fp4", {}, True),
+        ("--model-path Qwen/Qwen3-8B --quantization fp8", {}, False),
+        ("--model-path /models/mine", {"model": "Qwen3-8B"}, False),
+        ("--tp-size 1", {"model": "Qwen3-8B", "quantization": "fp8"}, False),
+    ],
+)
+def test_a_command_that_loads_another_checkpoint_is_pointed_out(launch, options, warns):
+    workload = Workload(input=900, output=90, requests=2)
+    answer = simulate(Scenario(launch=(launch,), gpu="B200", workload=workload, **options))
+    assert any("is not what --model-path" in text for text in answer.warnings) == warns
+
+
+def test_retracted_requests_of_all_replicas_on_a_node_count_toward_its_ram():
+    launch = "--disaggregation-mode decode --disaggregation-decode-retraction-backup cpu_tensor"
+    scenario = Scenario(
+        model="Qwen3-8B", launch=(launch,), workload=Workload(input="1k", output="8k", requests=2)
+    )
+    alone, packed = (
+        next(
+            b.worst_case
+            for b in simulate(replace(scenario, replicas=(count,))).bounds
+            if b.pool == "host_ram"
+        )
+        for count in (1, 8)
+    )
+    assert packed == 8 * alone
+
+
+def test_fused_all_reduce_takes_its_buffers_where_a_flag_asks_for_it():
+    plain, fused = (
+        checked(f"--tp-size 8 --mem-fraction-static 0.8 {flag}").servers[0].memory.gpu_bytes["workspaces"]
+        for flag in ("", "--flashinfer-allreduce-fusion-backend trtllm")
+    )
+    assert fused - plain > 2**30

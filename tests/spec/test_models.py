@@ -6,7 +6,7 @@ import pytest
 
 from kvplan._errors import InputError
 from kvplan.spec.gpu import find_gpu
-from kvplan.spec.models import files, find_model, model_names
+from kvplan.spec.models import checkpoint_warning, files, find_model, model_names
 
 SMALL = {
     "architectures": ["DeepseekV32ForCausalLM"],
@@ -171,6 +171,8 @@ def test_a_bad_config_is_refused_by_name(folder_with, changes, words):
 def test_unknown_names_get_a_way_out(tmp_path):
     with pytest.raises(InputError, match=r"Did you mean 'DeepSeek-V3\.2'"):
         find_model("DeepSek-V3.2")
+    with pytest.raises(InputError, match=r"'DeepSeek-V4' is not a preset\. Give"):
+        find_model("DeepSeek-V4")
     with pytest.raises(InputError, match="does not exist on this machine"):
         find_model("/models/mine")
     with pytest.raises(InputError, match=r"has no config\.json"):
@@ -180,6 +182,15 @@ def test_unknown_names_get_a_way_out(tmp_path):
     (tmp_path / "config.json").write_text("<html>")
     with pytest.raises(InputError, match="not JSON"):
         find_model(str(tmp_path))
+
+
+def test_a_config_is_served_by_its_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("config.json", "other.json"):
+        (tmp_path / name).write_text(json.dumps(SMALL))
+    assert find_model(str(tmp_path / "config.json")).name == find_model("config.json").name == str(tmp_path)
+    other = find_model("other.json")
+    assert "cannot load other.json" in checkpoint_warning(other, other.name, None)
 
 
 def test_a_hub_name_fetches_both_configs(hub):

@@ -5,6 +5,7 @@ from kvplan.planner.answer import Bound
 from kvplan.planner.bounds.envelope import Envelope
 from kvplan.spec.scratch import worst_scratch
 from kvplan.spec.server import Server
+from kvplan.spec.startup import ranks_per_node
 
 
 def worst_gpu_bytes(server: Server, env: Envelope) -> dict[str, int]:
@@ -27,6 +28,9 @@ def gpu_bound(server: Server, env: Envelope) -> Bound:
         f" {format_bytes(memory.margin_bytes)}, which is counted in."
     )
     worst, total = used + memory.margin_bytes, memory.total_bytes
+    if memory.loading_bytes > worst:
+        worst = memory.loading_bytes
+        why = f"The bf16 weights may take {format_bytes(worst)} while they load, before they are quantized."
     role = env.settings.role
     return Bound(role, "gpu_bytes", "GPU memory", "bytes", worst, total, False, "crash", worst <= total, why)
 
@@ -36,8 +40,8 @@ def host_bound(server: Server, env: Envelope, retracts: bool) -> Bound:
     worst = memory.host_bytes_per_node * _largest_pool_tokens(server) // env.capacity.max_total_num_tokens
     why = "Every GPU's rank pins a host pool of its own."
     if retracts and settings.role == "decode" and not settings.hisparse:
-        gpus_per_node = server.gpus // settings.nnodes
-        worst += _retracted_tokens(server, env) * memory.kv_bytes_per_token * gpus_per_node
+        ranks = ranks_per_node(settings, server.platform)
+        worst += _retracted_tokens(server, env) * memory.kv_bytes_per_token * ranks
         why = "Every GPU's rank copies retracted requests to host memory, without a cap."
     room = memory.host_available_bytes
     return Bound(

@@ -20,7 +20,8 @@ def read_model(path: str) -> Model:
     """`path` is a model's folder, its config.json, or NAME.json with NAME.hf_quant_config.json beside it."""
     config = Path(path, "config.json") if os.path.isdir(path) else Path(path)
     if config.name == "config.json":
-        name, quant_config = str(config.parent), config.with_name(_QUANT_CONFIG)
+        folder = config.parent if config.parent.name else config.parent.absolute()  # "." names no model
+        name, quant_config = str(folder), config.with_name(_QUANT_CONFIG)
     else:
         name, quant_config = path, config.with_suffix(f".{_QUANT_CONFIG}")
     return _model(name, str(config), config, quant_config if quant_config.is_file() else None)

@@ -59,7 +59,12 @@ def quantized(model: Model, quantization: str | None) -> Model:
     if weight_format == "nvfp4" and model.experts:
         kept = tuple(group for group in _MODULES if group != "experts")
     return replace(
-        model, weight_format=weight_format, unquantized=kept, unquantized_expert_layers=0, scale_block=0
+        model,
+        weight_format=weight_format,
+        unquantized=kept,
+        unquantized_expert_layers=0,
+        scale_block=0,
+        checkpoint_is_bf16=(model.weight_format, weight_format) == ("bf16", "fp8"),
     )
 
 
