@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from kvplan._errors import InputError
 from kvplan.cli.command import Given
-from kvplan.cli.outputs import check_writable, input_files, unused_name
+from kvplan.cli.outputs import unused_name
 from kvplan.cli.scenario import scenario_file
 from kvplan.planner.answer import Answer, Attack
 from kvplan.planner.scenario import Scenario
@@ -21,7 +21,6 @@ def hand_over(answer: Answer, scenario: Scenario, given: Given) -> Answer:
     assert attack is not None
     if "attack_file" in given:
         path = given["attack_file"]
-        check_writable(path, input_files(given))
         write_trace(path, attack.requests)
     else:
         try:

@@ -55,7 +55,7 @@ HARDWARE = Section(
         Option(
             "--quantization",
             "NAME",
-            "The weights' format, where the config does not say it: fp8, nvfp4, w4afp8.",
+            "The model's checkpoint in another format: fp8, nvfp4 or w4afp8.",
         ),
         Option("--gpu", "NAME", "The GPU's type (see `planner gpus`). Default: H200.", choices=_gpus),
         Option("--gpus", "N", "GPUs in all. Default: what --launch needs, else 8.", count),
@@ -111,8 +111,12 @@ SERVERS = Section(
 TRAFFIC = Section(
     "Traffic (k is 1000, Ki is 1024)",
     (
-        Option("--input", "TOKENS", "The prompts' length, or a range. Default: 50k-100k."),
-        Option("--output", "TOKENS", "The outputs' length, or a range. Default: 4k-16k.", output_length),
+        Option(
+            "--input",
+            "TOKENS",
+            "The prompts' length, a range, or 'lognormal(median=2k, sigma=1)'. Default: 50k-100k.",
+        ),
+        Option("--output", "TOKENS", "The outputs' length, likewise. Default: 4k-16k.", output_length),
         Option("--shared-prefix", "TOKENS", "How much of --input all requests have in common."),
         Option("--ignore-eos", "", "Requests state their true length, as benchmark clients do."),
         Option("--requests", "N", "How many. Default: enough for a steady state.", count),
@@ -146,7 +150,12 @@ TRACES = Section(
         Option(
             "--columns", "MAP", "The columns of an unknown trace: time=ts,input=prompt,output=completion."
         ),
-        Option("--time-unit", "UNIT", "The unit of its times, where that is ambiguous: s, ms, us or ns."),
+        Option(
+            "--time-unit",
+            "UNIT",
+            "The unit of its times, where that is ambiguous: ns, us, ms, s, min, h or days. For dates such "
+            "as 01/02/2024: dmy, mdy or ymd.",
+        ),
         Option("--speedup", "X", "Replay it X times as fast.", positive),
     ),
 )
@@ -160,7 +169,7 @@ SESSIONS = Section(
         Option(
             "--session-timeout",
             "SECONDS",
-            "Idle time after which the server closes one.",
+            "The server closes a session this long after its latest turn began.",
             seconds,
             "session_timeout_s",
         ),

@@ -1,10 +1,11 @@
 """`planner` itself: its commands, in the order that the help lists them."""
 
-from kvplan.cli.answers import CHECK, PLOT, RECOMMEND, SIMULATE
+from kvplan.cli.answers import CHECK, RECOMMEND, SIMULATE
 from kvplan.cli.calibrate import CALIBRATE
 from kvplan.cli.command import Command, Given, Option, Section
 from kvplan.cli.console import show
 from kvplan.cli.listings import GPUS, MODELS, RELEASES
+from kvplan.cli.plot import PLOT
 from kvplan.cli.validate import VALIDATE
 
 

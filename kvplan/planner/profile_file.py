@@ -5,7 +5,7 @@ from dataclasses import asdict, fields
 from typing import Any, Final
 
 from kvplan._errors import InputError, did_you_mean
-from kvplan._files import AnyPath, file_name, read_text, write_atomically
+from kvplan._files import AnyPath, file_name, read_text
 from kvplan._units import GIB, MIB
 from kvplan.spec.profile import Profile
 
@@ -24,10 +24,6 @@ _AGAIN: Final = "`planner calibrate` writes a new one."
 
 def profile_json(profile: Profile) -> str:
     return json.dumps({"format_version": FORMAT_VERSION, "profile": asdict(profile)}, indent=2) + "\n"
-
-
-def save_profile(profile: Profile, path: AnyPath) -> None:
-    write_atomically(path, profile_json(profile))
 
 
 def load_profile(path: AnyPath) -> Profile:

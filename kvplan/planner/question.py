@@ -5,12 +5,11 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from kvplan._errors import InputError, did_you_mean
+from kvplan._errors import InputError
 from kvplan._quantities import parse_bytes
 from kvplan._units import MIB, format_bytes
 from kvplan.planner.answer import Setup
-from kvplan.planner.scenario import Scenario
-from kvplan.sim.scheduler.interface import FAULTS
+from kvplan.planner.scenario import Scenario, check_scenario
 from kvplan.spec.flags import Flags
 from kvplan.spec.gpu import Gpu, find_gpu
 from kvplan.spec.launch.placeholders import require_model
@@ -105,9 +104,9 @@ def requests_at_once(deployment: Deployment, traffic: Traffic) -> int:
 
 
 def ask(scenario: Scenario, default_launch: bool = False) -> Question:
-    _check_numbers(scenario)
+    check_scenario(scenario)
     sample = _note_sessions_only(build_traffic(scenario.workload, FEWEST_REQUESTS))
-    texts = [scenario.launch] if isinstance(scenario.launch, str) else list(scenario.launch)
+    texts = list(scenario.launch)
     if default_launch and not texts:
         texts = [_default_launch(scenario, sample.limits)]
     launches = [launch for text in texts for launch in read_launch(text)]
@@ -148,13 +147,6 @@ def ask(scenario: Scenario, default_launch: bool = False) -> Question:
     )
 
 
-def deployment_and_traffic(scenario: Scenario) -> tuple[Deployment, Traffic]:
-    """What the scenario's launch starts, and what it is sent. Raises WontStartError."""
-    question = ask(scenario, default_launch=True)
-    deployment = question.deploy(question.launched)
-    return deployment, question.traffic(deployment)
-
-
 def gpus_of(launched: Launched) -> int:
     return sum(flags.tp_size * flags.dp_size * count for flags, count in launched)
 
@@ -183,28 +175,6 @@ def _host_ram_bytes(scenario: Scenario, gpu: Gpu, launches: list[Launch]) -> int
         with suppress(InputError):  # the launch's reader has warned of it
             sizes.append(parse_bytes(re.sub(r"([kmgt])b?$", r"\1ib", limit)))  # Docker's 500g is GiB
     return min(filter(None, sizes))
-
-
-def _check_numbers(scenario: Scenario) -> None:
-    positive = {
-        "--gpus": scenario.gpus,
-        "--replicas": min(scenario.replicas, default=None),
-        "--link-gb-s": scenario.link_gb_s,
-        "--ttft": scenario.ttft_ms,
-        "--tpot": scenario.tpot_ms,
-    }
-    for option, value in positive.items():
-        if value is not None and not 0 < value < float("inf"):
-            raise InputError(f"{option} must be above 0, not {value}.")
-    if scenario.host_ratio is not None and scenario.host_ratio < 0:
-        raise InputError(f"--host-ratio must be 0 (HiSparse off) or more, not {scenario.host_ratio}.")
-    if scenario.accept_length is not None and not 1 <= scenario.accept_length < float("inf"):
-        raise InputError(f"--accept-length must be at least 1, not {scenario.accept_length}.")
-    for fault in scenario.faults:
-        if fault not in FAULTS:
-            raise InputError(
-                f"Unknown fault {fault!r}.{did_you_mean(fault, FAULTS)} Known: {', '.join(FAULTS)}."
-            )
 
 
 def _profile(scenario: Scenario) -> Profile:

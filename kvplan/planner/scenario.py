@@ -1,7 +1,10 @@
 """A question for the planner. Fields are named after the command's options."""
 
 from dataclasses import dataclass, field
+from typing import get_args
 
+from kvplan._errors import InputError, did_you_mean
+from kvplan.sim.scheduler.interface import FAULTS
 from kvplan.spec.failure import Role
 from kvplan.spec.gpu import Gpu
 from kvplan.spec.server import Router
@@ -34,3 +37,35 @@ class Scenario:
     role: Role | None = None
     ttft_ms: float | None = None
     tpot_ms: float | None = None
+
+    def __post_init__(self) -> None:
+        """As in a scenario file, one value may stand for a list of one."""
+        for name in ("launch", "replicas", "faults"):
+            value = getattr(self, name)
+            object.__setattr__(self, name, (value,) if isinstance(value, str | int) else tuple(value))
+
+
+def check_scenario(scenario: Scenario) -> None:
+    positive = {
+        "--gpus": scenario.gpus,
+        "--replicas": min(scenario.replicas, default=None),
+        "--link-gb-s": scenario.link_gb_s,
+        "--ttft": scenario.ttft_ms,
+        "--tpot": scenario.tpot_ms,
+    }
+    for option, value in positive.items():
+        if value is not None and not 0 < value < float("inf"):
+            raise InputError(f"{option} must be above 0, not {value}.")
+    if scenario.host_ratio is not None and scenario.host_ratio < 0:
+        raise InputError(f"--host-ratio must be 0 (HiSparse off) or more, not {scenario.host_ratio}.")
+    if scenario.accept_length is not None and not 1 <= scenario.accept_length < float("inf"):
+        raise InputError(f"--accept-length must be at least 1, not {scenario.accept_length}.")
+    for what, name, known in (
+        ("router", scenario.router, get_args(Router)),
+        ("role", scenario.role, get_args(Role)),
+        *(("fault", fault, FAULTS) for fault in scenario.faults),
+    ):
+        if name is not None and name not in known:
+            raise InputError(
+                f"Unknown {what} {name!r}.{did_you_mean(name, known)} Known: {', '.join(known)}."
+            )

@@ -100,6 +100,9 @@ def test_a_failed_run_leaves_existing_files_as_they_were(planner, small, monkeyp
 def test_an_input_is_never_overwritten(planner):
     Path("t.csv").write_text(TRACE)
     assert "is an input" in planner("simulate", "--trace", "t.csv", "-o", "./t.csv").refusal
+    Path("s.toml").write_text('trace = "t.csv"\nlaunch = "--model Qwen3-8B"\n')
+    assert "is an input" in planner("plot", "s.toml", "-o", "t.csv").refusal
+    assert "is an input" in planner("check", "s.toml", "--attack-file", "t.csv").refusal
     assert Path("t.csv").read_text() == TRACE
 
 

@@ -149,6 +149,8 @@ def test_timeouts_under_load_are_not_blamed_on_memory():
         (Scenario(launch=("--model Qwen3-8B", "--model Qwen3-32B")), "launches disagree"),
         (Scenario(launch=("--tp-size 8",), replicas=(0,)), "--replicas must be above 0"),
         (Scenario(launch=("--tp-size 8",), faults=("session_leak",)), "session_logprob_leak"),
+        (Scenario(launch=("--tp-size 8",), router="round-robin"), "Did you mean 'round_robin'"),
+        (Scenario(launch="--tp-size 8", replicas=2, gpus=8), "needs 16 GPUs"),
     ],
 )
 def test_bad_input_names_its_cause(scenario, words):

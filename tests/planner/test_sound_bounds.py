@@ -10,7 +10,7 @@ from benchmarks.soundness import cases, on_the_engine
 from kvplan import Scenario, Workload, check, simulate
 from kvplan.planner.adversary import find_attack
 from kvplan.planner.bounds import deployment_bounds, tokens
-from kvplan.planner.question import deployment_and_traffic
+from tests.deployments import deployment_and_traffic
 from tests.engine_parser import engine_python
 
 

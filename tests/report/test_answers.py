@@ -157,6 +157,13 @@ def test_the_picture_marks_the_crash_and_overlays_the_fix():
     assert sum(text.startswith("crash at") for text in texts) == 1
 
 
+@pytest.mark.parametrize("labels", [(), ("a-long-name-for-the-first-run", "b")])
+def test_a_picture_states_long_limits_in_full(labels):
+    answer = replace(RUN, limits=replace(RUN.limits, sessions=1000, max_session_tokens=480_000))
+    texts = " ".join(texts_of(render_picture([answer] * max(len(labels), 1), labels, "svg")))
+    assert "in 1,000 open sessions of up to 480,000 tokens" in texts
+
+
 def test_users_text_stays_text_on_the_screen():
     screen = render_answer(with_markup(RUN))
     assert "\x1b" not in screen

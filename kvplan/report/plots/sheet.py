@@ -2,22 +2,22 @@
 
 import re
 from collections.abc import Sequence
-from textwrap import shorten
-from typing import Any
+from textwrap import shorten, wrap
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from kvplan._units import GIB
-from kvplan.planner.answer import Answer, ServerMemory
+from kvplan.planner.answer import Answer, ServerMemory, Verdict
 from kvplan.report import wording
 from kvplan.report.budget import budget_parts, free_bytes, part_colours, spare_phrase
 from kvplan.report.palette import GRID, INK, MUTED, PAPER, RED, VERDICT_COLOURS
 from kvplan.report.plots.style import add_axes, encode, styled
 from kvplan.report.plots.timelines import Panel, run_colours, timeline_panels
 from kvplan.report.plots.tradeoff import tradeoff_panels
-from kvplan.report.runs import RunView, runs_of
+from kvplan.report.runs import runs_of
 from kvplan.report.text import printable
 
 # In inches.
@@ -27,6 +27,22 @@ CELL_WIDTH, CELL_HEIGHT = 5.2, 2.25
 PAGE_CELL_WIDTH = 4.6  # narrower, so that its text can still be read on a phone
 BAR_HEIGHT = 0.5
 LINE_HEIGHT = 0.24
+SUBTITLE_SIZE = 9  # in points
+
+
+class Headline(NamedTuple):
+    """What a picture says of one answer, broken into lines."""
+
+    label: str
+    verdict: Verdict
+    verdict_size: float
+    scope: list[str]
+    scope_size: float
+    subtitle: list[str]
+
+    @property
+    def height(self) -> float:
+        return LINE_HEIGHT * (len(self.scope) + len(self.subtitle)) + 0.08
 
 
 def render_picture(answers: Sequence[Answer], labels: Sequence[str], kind: str) -> bytes:
@@ -34,11 +50,14 @@ def render_picture(answers: Sequence[Answer], labels: Sequence[str], kind: str) 
     runs = runs_of(answers, labels)
     rows = _rows(timeline_panels(runs)) + _rows(tradeoff_panels(answers[0]) if len(answers) == 1 else [])
     bars = wording.budget_titles(runs)
-    header = 0.15 + (2 * LINE_HEIGHT + 0.08) * len(answers)
+    headlines = [
+        _headline(answer, run.label * (len(answers) > 1)) for answer, run in zip(answers, runs, strict=False)
+    ]
+    header = 0.15 + sum(headline.height for headline in headlines)
     budget = (0.85 + BAR_HEIGHT * len(bars)) * bool(bars)
     with styled():
         figure = Figure((WIDTH, header + budget + CELL_HEIGHT * len(rows) + 0.15))
-        _header(figure, answers, runs)
+        _header(figure, headlines, run_colours(runs))
         if bars:
             _budget(add_axes(figure, TEXT_LEFT, header + 0.5, WIDTH - 2 * MARGIN - 0.8, budget - 0.85), bars)
         for position, row in enumerate(rows):
@@ -86,23 +105,45 @@ def _write(
 ) -> float:
     """Returns where the text ends."""
     across, down = figure.get_size_inches()
-    room = int((across - MARGIN - left) * 72 / (0.56 * size))
-    text = shorten(printable(text), max(room, 10), placeholder=" ...")
+    text = shorten(printable(text), _room(left, size), placeholder=" ...")
     drawn = figure.text(left / across, 1 - top / down, text, size=size, color=colour, weight=weight)
     return float(drawn.get_window_extent().x1 / figure.dpi)
 
 
-def _header(figure: Figure, answers: Sequence[Answer], runs: Sequence[RunView]) -> None:
-    for position, (answer, run, colour) in enumerate(zip(answers, runs, run_colours(runs), strict=False)):
-        top, left = 0.45 + position * (2 * LINE_HEIGHT + 0.08), TEXT_LEFT
-        if len(answers) > 1:
-            left = _write(figure, left, top, f"{run.label}:", 11, colour, "bold") + 0.1
-        name = wording.VERDICT_NAMES[answer.verdict]
-        left = _write(
-            figure, left, top, name, 14 if len(answers) == 1 else 11, VERDICT_COLOURS[answer.verdict], "bold"
-        )
-        _write(figure, left + 0.09, top, wording.scope(answer), 11.5 if len(answers) == 1 else 10, INK)
-        _write(figure, TEXT_LEFT, top + LINE_HEIGHT, wording.picture_subtitle(answer), 9, MUTED)
+def _room(left: float, size: float) -> int:
+    """How many characters fit between `left` and the right margin."""
+    return max(int((WIDTH - MARGIN - left) * 72 / (0.56 * size)), 10)
+
+
+def _headline(answer: Answer, label: str) -> Headline:
+    """With a `label`, it is one of two, and smaller."""
+    verdict_size, scope_size = (11, 10) if label else (14, 11.5)
+    lead = len(wording.VERDICT_NAMES[answer.verdict]) + (len(label) + 2 if label else 0)
+    left = TEXT_LEFT + 0.1 + lead * 0.85 * verdict_size / 72  # no bold letter of ours is wider on average
+
+    def lines(text: str, room: int) -> list[str]:
+        if room < len(text) < 1.4 * room:  # rather than leave a word alone on the second line
+            room = int(0.8 * room)
+        return wrap(printable(text), room, break_on_hyphens=False, max_lines=3, placeholder=" ...")
+
+    scope = lines(wording.scope(answer), _room(left, scope_size))
+    subtitle = lines(wording.picture_subtitle(answer), _room(TEXT_LEFT, SUBTITLE_SIZE))
+    return Headline(label, answer.verdict, verdict_size, scope, scope_size, subtitle)
+
+
+def _header(figure: Figure, headlines: Sequence[Headline], colours: Sequence[str]) -> None:
+    top = 0.45
+    for headline, colour in zip(headlines, colours, strict=False):
+        left, verdict = TEXT_LEFT, headline.verdict
+        if headline.label:
+            left = _write(figure, left, top, f"{headline.label}:", 11, colour, "bold") + 0.1
+        name = wording.VERDICT_NAMES[verdict]
+        left = _write(figure, left, top, name, headline.verdict_size, VERDICT_COLOURS[verdict], "bold")
+        for row, line in enumerate(headline.scope):
+            _write(figure, left + 0.09, top + row * LINE_HEIGHT, line, headline.scope_size, INK)
+        for row, line in enumerate(headline.subtitle, len(headline.scope)):
+            _write(figure, TEXT_LEFT, top + row * LINE_HEIGHT, line, SUBTITLE_SIZE, MUTED)
+        top += headline.height
 
 
 def _budget(axes: Axes, bars: Sequence[tuple[str, ServerMemory]]) -> None:
