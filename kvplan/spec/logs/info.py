@@ -5,7 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Final
 
-from kvplan.spec.logs.observed import Observed, Startup, amount, count, gib_bytes, known_args, known_release
+from kvplan.spec.logs.observed import (
+    Observed,
+    Startup,
+    amount,
+    count,
+    gib_bytes,
+    known_args,
+    known_release,
+    unset_caps,
+)
 from kvplan.spec.logs.usage import METRICS
 
 Json = dict[str, Any]
@@ -34,7 +43,8 @@ def read_server_info(source: str, info: Json) -> Observed:
         max_total_num_tokens=_least(pools),
         max_running_requests=_least(count(s.get("effective_max_running_requests_per_dp")) for s in states),
     )
-    return Observed(source, startup, known_args(info), known_release(info.get("version")))
+    release = known_release(info.get("version"))
+    return Observed(source, startup, known_args(info), release, unset_caps=unset_caps(info))
 
 
 def _total(graphs: Any) -> Any:

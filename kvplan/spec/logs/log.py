@@ -19,6 +19,7 @@ from kvplan.spec.logs.observed import (
     count,
     gib_bytes,
     known_args,
+    unset_caps,
 )
 from kvplan.spec.logs.signatures import DYING, FIGURES, UNKNOWN_CRASH, Signature, find_signature
 from kvplan.spec.logs.usage import LOG_FIELDS
@@ -110,6 +111,7 @@ class _Log:
     def __init__(self) -> None:
         self.start, self.last_full_start = _Start(), _Start()
         self.args: dict[str, Arg] = {}
+        self.unset_caps: tuple[str, ...] = ()
         self.usage: dict[str, dict[int, float]] = defaultdict(dict)
         self.tallies: dict[str, _Tally] = {}  # by cause: one failure may show in two ways
         self.latest: _Tally | None = None
@@ -127,7 +129,8 @@ class _Log:
             return  # --log-requests quotes users' text, which may say anything
         if "server_args=" in line:
             self._restart()
-            self.args = known_args(dict(reversed(_ARG.findall(line))))  # nested objects come later
+            stated = dict(reversed(_ARG.findall(line)))  # nested objects come later
+            self.args, self.unset_caps = known_args(stated), unset_caps(stated)
         elif _BATCH.search(line, 0, 400):
             self._read_batch(line[:_LONGEST_MESSAGE])
         else:
@@ -206,4 +209,6 @@ class _Log:
             self.tallies.pop(UNKNOWN_CRASH.cause, None)  # one rank's death takes the others with it
         incidents = tuple(tally.incident(first) for tally in self.tallies.values())
         start = self.start if self.start.ready or not self.last_full_start.ready else self.last_full_start
-        return Observed(source, start.startup(), self.args, usage=usage, incidents=incidents)
+        return Observed(
+            source, start.startup(), self.args, usage=usage, incidents=incidents, unset_caps=self.unset_caps
+        )

@@ -37,6 +37,13 @@ def launch_differences(
     return {name: (planned[name], value) for name, value in real.items() if planned[name] != value}
 
 
+def missing_caps(server: Server, observed: Observed) -> dict[str, tuple[Arg | None, Arg]]:
+    """Caps that the plan sets, and on which its verdict may rest, but that the real server lacks."""
+    uncapped = {"context_length": server.platform.model.context_length}
+    planned = {name: getattr(server.settings, name) for name in observed.unset_caps}
+    return {name: (cap, "unset") for name, cap in planned.items() if cap != uncapped.get(name)}
+
+
 def describe_differences(differences: dict[str, tuple[Arg | None, Arg]]) -> str:
     return "; ".join(
         f"{name} is {real}, not {'unset' if planned is None else planned}"

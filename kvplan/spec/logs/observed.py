@@ -21,7 +21,10 @@ ARG_NAMES: Final = (
     "max_total_tokens",
     "context_length",
     "kv_cache_dtype",
+    "prefill_max_requests",
+    "num_reserved_decode_tokens",
 )
+_CAPS: Final = ("max_total_tokens", "context_length", "prefill_max_requests")
 _ARG_WORDS: Final = ("null", "prefill", "decode", "bfloat16", "bf16", "fp8_e4m3", "fp8_e5m2")
 _LARGEST: Final = 1e12
 
@@ -73,6 +76,7 @@ class Observed:
     usage: dict[str, dict[int, float]] = field(default_factory=dict)
     incidents: tuple[Incident, ...] | None = None  # None: only a log would show them
     benchmarks: tuple[Benchmark, ...] = ()
+    unset_caps: tuple[str, ...] = ()  # stated as None, which is more than not stated
 
 
 def amount(value: Any) -> float | None:
@@ -106,6 +110,10 @@ def known_args(args: Mapping[str, Any]) -> dict[str, Arg]:
         elif name in ("disaggregation_mode", "kv_cache_dtype") and value in _ARG_WORDS:
             kept[name] = str(value)
     return kept
+
+
+def unset_caps(args: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(name for name in _CAPS if args.get(name, "") in (None, "None", "null"))
 
 
 def known_release(value: Any) -> str | None:

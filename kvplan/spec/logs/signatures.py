@@ -91,7 +91,14 @@ SIGNATURES: Final = (
         "Lower --max-running-requests or device_buffer_size, so that every request's full buffer fits.",
     ),
     Signature(
-        r"(token_to_kv_pool_allocator memory|pool memory|KV cache pool) leak detected!",
+        r"req_to_token_pool memory leak detected!",
+        "crash",
+        "request_rows",
+        "The idle check found request rows that nothing owns.",
+        "Upgrade SGLang. No launch flag stops a leak.",
+    ),
+    Signature(
+        r"(token_to_kv_pool_allocator memory|pool(-bytes)? memory|KV cache pool) leak detected!",
         "crash",
         "kv_pages",
         "The idle check found slots that nothing owns. Streaming sessions that ask for prompt logprobs "

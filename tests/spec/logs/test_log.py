@@ -129,6 +129,8 @@ def test_batch_lines_of_each_kind_of_server(line, expected):
             "gpu_bytes",
             "indexer",
         ),
+        (["ValueError: req_to_token_pool memory leak detected!"], "crash", "request_rows", "rows"),
+        (["ValueError: pool-bytes memory leak detected! full"], "crash", "kv_pages", "idle check"),
         (traceback("forward"), "crash", None, "other than"),
         (["TpModelWorkerClient hit an exception: ", "KeyError: 1", QUIT], "crash", None, "other than"),
         (["Scheduler watchdog timeout (self.watchdog_timeout=3, self.soft=False)"], "crash", None, "died"),

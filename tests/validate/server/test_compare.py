@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from kvplan.spec.failure import Failure
+from kvplan.spec.logs.info import read_server_info
 from kvplan.spec.logs.log import read_log
 from kvplan.spec.server import Deployment, Tier
 from kvplan.validate.server import check_server, logged_timeline, observe_server
@@ -44,6 +45,18 @@ def test_what_the_source_does_not_state_is_not_run():
 )
 def test_each_check_can_fail(tmp_path, change, name):
     assert list(with_status("failed", check_server(plan(), edited(tmp_path, "serve.log", change)))) == [name]
+
+
+@pytest.mark.parametrize(
+    "cap", [{"prefill_max_requests": 4}, {"max_total_tokens": 491_584}, {"context_length": 32_768}]
+)
+def test_a_server_launched_without_one_of_the_plans_caps_fails(cap):
+    ((name, value),) = cap.items()
+    for stated, status in (("None", "failed"), (value // 2, "failed"), (value, "passed")):
+        log = read_log("log", [f"server_args={{'tp_size': 8, '{name}': {stated}}}"])
+        info = read_server_info("info", {"tp_size": 8, name: None if stated == "None" else stated})
+        for observed in (log, info):
+            assert "launched as planned" in with_status(status, check_server(plan(**cap), observed))
 
 
 def test_a_log_that_ends_during_start_up_does_not_rule_out_a_crash():
