@@ -82,6 +82,17 @@ def test_a_predicted_overflow_happens_at_its_step(arguments, kind):
     assert named(checks, "failed") == [] and the(checks, OVERFLOW).measured > 1
 
 
+def test_an_overflow_that_the_replay_does_not_reach_is_not_run(monkeypatch):
+    monkeypatch.setattr("kvplan.validate.allocators.check._MOST_WORK", 500)
+    assert OVERFLOW in named(check_allocators(*plan(PAGED + DECODE, CROWD)), "not-run")
+
+
+def test_an_overflow_under_speculation_is_not_run():
+    flags = "--tp-size 8 --max-total-tokens 4096 --speculative-algorithm EAGLE" + DECODE
+    checks = check_allocators(*plan(flags, CROWD, "DeepSeek-V3.2"))
+    assert named(checks, "not-run") == [OVERFLOW] and named(checks, "failed") == []
+
+
 def failure(*arguments):
     (check,) = (check for check in check_allocators(*plan(*arguments)) if check.status == "failed")
     return check

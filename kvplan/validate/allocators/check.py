@@ -39,13 +39,14 @@ def check_allocators(
         engine_release(engine_python)  # a bad path should not wait for the replay
     traffic = head(traffic, _MOST_REQUESTS)
     checks = []
-    for tier, rank in enumerate(_first_to_run_short(deployment, traffic)):
+    short = _first_to_run_short(deployment, traffic)
+    for tier in range(len(deployment.tiers)):
         cluster, budget = _cluster(deployment, traffic), _Budget(_MOST_WORK // len(deployment.tiers))
-        site = cluster.sites[tier]
+        site, rank = cluster.sites[tier], short.get(tier, 0)
         replay = Replay(site.server, site.ranks[rank].scheduler, budget.spend)
         replay.pages.calls = None if engine_python is None else []
         where = f"the CPU, for the {site.role} server's scheduler {rank}"
-        checks += _replayed(cluster, replay, where)
+        checks += _replayed(cluster, replay, where, tier in short)
         checks += _dry_run(site.server, traffic, where)
         if engine_python is not None:
             checks.append(check_engine_allocator(replay.pages, engine_python))
@@ -71,8 +72,8 @@ def _cluster(deployment: Deployment, traffic: Traffic) -> Cluster:
     return cluster
 
 
-def _first_to_run_short(deployment: Deployment, traffic: Traffic) -> list[int]:
-    """For each tier, the scheduler that crashes, or else the first to retract, or else the first."""
+def _first_to_run_short(deployment: Deployment, traffic: Traffic) -> dict[int, int]:
+    """By tier, the scheduler that crashes, or else the first to retract."""
     cluster, chosen = _cluster(deployment, traffic), dict[int, int]()
 
     def schedule(tier: int, rank: int, call: Callable[[], Any]) -> Any:
@@ -92,22 +93,30 @@ def _first_to_run_short(deployment: Deployment, traffic: Traffic) -> list[int]:
             tap(rank.scheduler, "schedule", partial(schedule, tier, rank.number))
             tap(rank.scheduler.memory, "decode_fits", partial(decode_fits, tier, rank.number))
     cluster.run()
-    return [chosen.get(tier, 0) for tier in range(len(cluster.sites))]
+    return chosen
 
 
-def _replayed(cluster: Cluster, replay: Replay, where: str) -> list[Check]:
-    extent = "the first"
+def _replayed(cluster: Cluster, replay: Replay, where: str, runs_short: bool) -> list[Check]:
+    is_whole = False
     try:
         with suppress(_Enough):
             cluster.run()
-            extent = "all"
+            is_whole = True
         if replay.copies:
             for index in replay.copies.pool.requests:
                 replay.copies.verify(index)
     except Mismatch as error:  # the two have parted, so nothing after it can be compared
         detail = f"step {replay.steps:,}: {error}"
         return [Check(error.check, "failed", where, error.predicted, error.measured, "", detail)]
-    return list(_findings(replay, where, f"{extent} {replay.steps:,} steps"))
+    checks = list(_findings(replay, where, f"{'all' if is_whole else 'the first'} {replay.steps:,} steps"))
+    if runs_short and not replay.overflow_steps:
+        if not is_whole:
+            reason = f"the replay ends at step {replay.steps:,}, before it"
+            checks.append(Check(OVERFLOW, "not-run", where, detail=reason))
+        elif not replay.knows_refused_lengths:
+            reason = "with speculation, a step that the scheduler refuses is not tried"
+            checks.append(Check(OVERFLOW, "not-run", where, detail=reason))
+    return checks
 
 
 def _findings(replay: Replay, where: str, extent: str) -> Iterator[Check]:

@@ -35,12 +35,12 @@ class Replay(AllocationObserver):
         self.least_free: dict[str, tuple[int, int]] = {}  # by pool: predicted, and measured
         self.overflow_steps: list[int] = []
         self.host_leaked = False  # SGLang then frees stale slots twice, which a sound pool refuses to do
+        self.knows_refused_lengths = settings.speculation is None  # drafts are counted only once launched
         self._after_step = after_step
         self._owners: dict[int, int] = {}
         self._decoded: list[tuple[int, int]] = []
         self._lengths: dict[int, int] = {}
         self._crashed = False
-        self._knows_refused_lengths = settings.speculation is None  # drafts are counted only once launched
         self._attach()
 
     def _attach(self) -> None:
@@ -81,7 +81,7 @@ class Replay(AllocationObserver):
         try:
             result = call(*arguments)
         except EngineCrash as crash:
-            if crash.pool in PAGE_POOLS and not self._crashed and self._knows_refused_lengths:
+            if crash.pool in PAGE_POOLS and not self._crashed and self.knows_refused_lengths:
                 self._crashed = True
                 self._expect_overflow(lambda: replay(*arguments))
             raise
@@ -94,7 +94,7 @@ class Replay(AllocationObserver):
     def _decode_fits(self, call: Callable[[int], bool], needed: int) -> bool:
         """A retraction is an overflow too, where the step really would not fit."""
         fits = call(needed)
-        if not fits and needed > self.scheduler.memory.free and self._knows_refused_lengths:
+        if not fits and needed > self.scheduler.memory.free and self.knows_refused_lengths:
             self._expect_overflow(self._decode)
         return fits
 
