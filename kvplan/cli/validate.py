@@ -54,6 +54,10 @@ def hardware(given: Given) -> int:
     Allocates the weights' size and the real pools, runs the worst batch in what is left, and compares the
     bytes with the plan. With --device cpu it runs scaled down.
     """
+    if "plan" not in given:  # a refusal should not wait for the search for one
+        suite = _suite(given, None)
+        if skipped := suite.missing_gpu():
+            return _report(suite, skipped, given, [])
     return _check_plan("hardware", given)
 
 

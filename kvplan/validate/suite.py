@@ -79,6 +79,13 @@ class Suite:
             lambda server: check_hardware(server, self._planned.limits, self.device, self.expect_overflow)
         )
 
+    def missing_gpu(self) -> list[Check]:
+        """Why `hardware` cannot run, if it cannot. This needs no plan."""
+        _need_torch()
+        from kvplan.validate.hardware import missing_gpu
+
+        return missing_gpu(self.device)
+
     def engine(self, progress: Progress | None = None) -> list[Check]:
         from kvplan.validate.engine import check_engine
 

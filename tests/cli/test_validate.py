@@ -65,6 +65,7 @@ def test_hardware_without_a_gpu_exits_2_and_runs_scaled_down_on_request(planner)
     if pytest.importorskip("torch").cuda.is_available():
         pytest.skip("this machine has a GPU")
     assert "--device cpu" in planner("validate", "hardware", "--plan", PLAN).refusal
+    assert planner("validate", "hardware", "--json").json["plan"] is None  # refused before any search
     result = planner("validate", "hardware", "--plan", PLAN, "--device", "cpu")
     assert (result.code, result.out[:6]) == (0, "PASSED")
     assert planner("validate", "hardware", "--plan", PLAN, "--device", "cpu", "--expect-overflow").code == 1

@@ -40,11 +40,10 @@ def check_hardware(
 
     With `expect_overflow`, the worst batch passes by running out of memory as the plan predicts.
     """
+    if skipped := missing_gpu(device):
+        return skipped
     found = find_device(device)
     where = device_name(found)
-    if device is None and found.type == "cpu":
-        reason = f"there is no GPU ({why_no_gpu()}). --device cpu rehearses the plan scaled down"
-        return [Check("hardware rehearsal", "not-run", where, detail=reason)]
     checks = list(_check_card(found)) if found.type == "cuda" else []
     if found.type == "cpu":
         server, where = scaled_down(server, limits), f"{where}, scaled down"
@@ -59,6 +58,15 @@ def check_hardware(
     checks += _Rehearsal(server, limits, found, where).run(expect_overflow)
     reason = "measuring this takes the model itself; a block of the estimated size stood in"
     return checks + [Check(name, "not-run", where, detail=reason) for name in _UNMEASURED]
+
+
+def missing_gpu(device: str | None) -> list[Check]:
+    """The rehearsal as not run, if there is no GPU and the CPU was not asked for."""
+    found = find_device(device)
+    if device is not None or found.type == "cuda":
+        return []
+    reason = f"there is no GPU ({why_no_gpu()}). --device cpu rehearses the plan scaled down"
+    return [Check("hardware rehearsal", "not-run", device_name(found), detail=reason)]
 
 
 def _check_card(device: torch.device) -> Iterator[Check]:
