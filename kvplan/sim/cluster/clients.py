@@ -137,8 +137,9 @@ class Timetable(Clients):
     def _arrive(self, request: Request | None) -> None:
         clock = self._clock
         while request is not None:
-            if request.arrival_ns > clock.now_ns and not clock.skip_to(request.arrival_ns):
-                clock.at(request.arrival_ns, self._arrive, request)
+            due_ns = request.arrival_ns
+            if due_ns > clock.now_ns and not clock.skip_to(due_ns):
+                clock.at(due_ns, self._arrive, request)
                 return
             self._offer(request)
             request = next(self._requests, None)

@@ -160,7 +160,7 @@ class Cluster(Service):
         )
         if site.timeline is not None:
             scheduler.keeps_peaks = True
-            site.timeline.add(0, rank.number, scheduler.gauges())
+            site.timeline.add_scheduler(scheduler.gauges())
         return scheduler
 
     def _work_done(self) -> Work:

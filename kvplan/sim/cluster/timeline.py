@@ -6,7 +6,7 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import Final, NamedTuple
 
-from kvplan._units import NS_PER_S, ceil_div
+from kvplan._units import NS_PER_S, ceil_div, round_down
 from kvplan.sim.run import Series
 from kvplan.sim.scheduler.interface import Gauges
 from kvplan.sim.scheduler.req import NO_LIMIT
@@ -14,6 +14,15 @@ from kvplan.spec.server import Server
 
 _POINTS: Final = 512  # a series has up to twice as many
 _SAMPLES_KEPT: Final = 8192  # between two thinnings
+
+
+class _Sample:
+    __slots__ = ("gauges", "rank", "time_ns")
+
+    def __init__(self, time_ns: int, rank: int, gauges: Gauges) -> None:
+        self.time_ns = time_ns
+        self.rank = rank
+        self.gauges = gauges
 
 
 class _Peaks:
@@ -54,7 +63,7 @@ class Track:
         self.rows: list[list[int]] = []
 
     def widen(self, until_ns: int) -> None:
-        if until_ns < 2 * _POINTS * self.span_ns:
+        if until_ns // (2 * _POINTS) < self.span_ns:
             return
         self.span_ns = 1 << (until_ns // (2 * _POINTS)).bit_length()
         times_ns, rows = self.times_ns, self.rows
@@ -63,22 +72,16 @@ class Track:
             self.add(time_ns, row)
 
     def add(self, time_ns: int, row: list[int]) -> None:
+        self.widen(time_ns)
         if self.rows and self.times_ns[-1] // self.span_ns == time_ns // self.span_ns:
             self.times_ns[-1] = time_ns
-            self.rows[-1] = list(map(max, self.rows[-1], row))
+            highest = self.rows[-1]
+            for column, value in enumerate(row):
+                if value > highest[column]:
+                    highest[column] = value
         else:
             self.times_ns.append(time_ns)
             self.rows.append(row)
-
-    def spans(self, times_ns: list[int]) -> list[tuple[int, int]]:
-        """Widen to hold samples at these times, and split them by span, as (start, stop) indices."""
-        self.widen(times_ns[-1])
-        spans, start = [], 0
-        while start < len(times_ns):
-            stop = bisect_left(times_ns, (times_ns[start] // self.span_ns + 1) * self.span_ns, start)
-            spans.append((start, stop))
-            start = stop
-        return spans
 
 
 class Timeline:
@@ -87,27 +90,24 @@ class Timeline:
         self._quantities = _quantities(server)
         self._gauges, self._scratch, self._retractions = Track(), Track(), Track()
         self._retracted = 0
-        self._latest: dict[int, Gauges] = {}  # of each scheduler
-        self._times_ns: list[int] = []
-        self._ranks: list[int] = []
-        self._samples: list[Gauges] = []
-        self._scratch_times_ns: list[int] = []
-        self._scratch_bytes: list[int] = []
+        self._latest: list[Gauges] = []  # of each scheduler
+        self._samples: list[_Sample] = []
+
+    def add_scheduler(self, gauges: Gauges) -> None:
+        """The next rank, as it is at time 0."""
+        self._latest.append(gauges)
+        self.add(0, len(self._latest) - 1, gauges)
 
     def add(self, now_ns: int, rank: int, gauges: Gauges) -> None:
-        self._times_ns.append(now_ns)
-        self._ranks.append(rank)
-        self._samples.append(gauges)
-        if len(self._ranks) == _SAMPLES_KEPT:
+        self._samples.append(_Sample(now_ns, rank, gauges))
+        if len(self._samples) == _SAMPLES_KEPT:
             self._thin()
 
     def add_scratch(self, now_ns: int, scratch_bytes: int) -> None:
-        self._scratch_times_ns.append(now_ns)
-        self._scratch_bytes.append(scratch_bytes)
+        self._scratch.add(now_ns, [scratch_bytes])
 
     def add_retraction(self, now_ns: int) -> None:
         self._retracted += 1
-        self._retractions.widen(now_ns)
         self._retractions.add(now_ns, [self._retracted])
 
     def series(self) -> list[Series]:
@@ -116,7 +116,7 @@ class Timeline:
         if not track.rows:
             return []
         track.times_ns.append(track.times_ns[-1])  # the last span's peak, then the final state
-        track.rows.append(self._peaks(list(self._latest.values())))
+        track.rows.append(self._row(_Peaks()))
         for other in (self._scratch, self._retractions):
             other.widen(track.times_ns[-1])
         time_s = tuple(time_ns / NS_PER_S for time_ns in track.times_ns)
@@ -141,28 +141,29 @@ class Timeline:
             values[point] = max(values[point], value)
         return list(accumulate(values, max)) if holds else values
 
-    def _peaks(self, samples: list[Gauges]) -> list[int]:
-        peaks = _Peaks()
-        for gauges in samples:
+    def _row(self, peaks: _Peaks) -> list[int]:
+        """A scheduler without a sample among `peaks` keeps the state last seen."""
+        for gauges in self._latest:
             peaks.add(gauges)
         return [quantity.peak(peaks) for quantity in self._quantities]
 
     def _thin(self) -> None:
-        """A scheduler without a sample in a span, and a span without any, keep the state last seen."""
-        times_ns, track = self._times_ns, self._gauges
-        for start, stop in track.spans(times_ns) if times_ns else ():
-            if track.rows and times_ns[start] - track.times_ns[-1] > 2 * track.span_ns:
-                track.add(track.times_ns[-1] + track.span_ns, self._peaks(list(self._latest.values())))
-            samples = self._samples[start:stop]
-            sampled = {self._ranks[at]: self._samples[at] for at in range(start, stop)}
-            samples += [gauges for rank, gauges in self._latest.items() if rank not in sampled]
-            self._latest.update(sampled)
-            track.add(times_ns[stop - 1], self._peaks(samples))
-        times_ns = self._scratch_times_ns
-        for start, stop in self._scratch.spans(times_ns) if times_ns else ():
-            self._scratch.add(times_ns[stop - 1], [max(self._scratch_bytes[start:stop])])
-        self._times_ns, self._ranks, self._samples = [], [], []
-        self._scratch_times_ns, self._scratch_bytes = [], []
+        samples, track, latest = self._samples, self._gauges, self._latest
+        if not samples:
+            return
+        track.widen(samples[-1].time_ns)
+        at = 0
+        while at < len(samples):
+            start_ns, peaks = samples[at].time_ns, _Peaks()
+            if track.rows and start_ns - track.times_ns[-1] > 2 * track.span_ns:  # spans without a sample
+                track.add(track.times_ns[-1] + track.span_ns, self._row(_Peaks()))
+            end_ns = round_down(start_ns, track.span_ns) + track.span_ns
+            while at < len(samples) and (sample := samples[at]).time_ns < end_ns:
+                peaks.add(sample.gauges)
+                latest[sample.rank] = sample.gauges
+                at += 1
+            track.add(samples[at - 1].time_ns, self._row(peaks))
+        samples.clear()
 
 
 def _quantities(server: Server) -> list[_Quantity]:

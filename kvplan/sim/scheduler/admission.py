@@ -40,6 +40,8 @@ class PrefillAdder:
         self._input_binds = release.input_budget_binds_with_chunks or not settings.chunked_prefill_size
         self._most_requests = settings.prefill_max_requests or NO_LIMIT
         self._projects = release.exact_length_test == "peak"
+        self._counts_generated = release.admission_counts_generated
+        self._counts_pages = release.budgets_count_pages
         self._ratio = 0.0
         self._input_left = 0
         self._chunk_left = 0
@@ -125,27 +127,26 @@ class PrefillAdder:
         return self._memory.available() + self._memory.cache.evictable
 
     def _test(self, req: Req, new_tokens: int, unlocked_room: float) -> int:
-        release = self._release
         extra = self._spare_tested + self._memory.extra_reserve(req, req.prefix_tokens + new_tokens)
         output = req.max_new_tokens
-        if release.admission_counts_generated:
+        if self._counts_generated:
             output = output - req.generated if output > req.generated else 0
         needed = new_tokens + (output if output < self._clip else self._clip) + extra
         room = self._usable() - self._charged
         if req.ignore_eos and self._projects:
             self.shortfall = self._peak_shortfall(req, round_up(new_tokens, self._page_size) + extra)
-        elif release.budgets_count_pages or needed != room or needed >= unlocked_room:
+        elif self._counts_pages or needed != room or needed >= unlocked_room:
             self.shortfall = needed - room
         else:
             self.shortfall = -1.0  # the oldest release's second test lets a tie pass
         over_input = False
         if self._input_binds and self.batch:
-            over_input = round_up(new_tokens, self._unit) + release.budgets_count_pages > self._input_left
+            over_input = round_up(new_tokens, self._unit) + self._counts_pages > self._input_left
         if self.shortfall < 0:
             return OTHER if over_input else CONTINUE
-        return (
-            OTHER if over_input and needed < unlocked_room and not release.admission_locks_first else NO_TOKEN
-        )
+        if over_input and needed < unlocked_room and not self._release.admission_locks_first:
+            return OTHER
+        return NO_TOKEN
 
     def _take(self, req: Req, new_tokens: int) -> int:
         """The whole prompt, or a first chunk."""

@@ -22,6 +22,8 @@ def by_name(timeline):
 
 def test_thinning_keeps_every_spike_near_its_time():
     timeline, draw = Timeline(SERVER), random.Random(0)
+    for _ in range(3):
+        timeline.add_scheduler(holding(0))
     spikes = {7: 900, 23_456: 950, 49_999: 1000}
     for second in range(50_000):
         timeline.add(second * 10**9, draw.randrange(3), holding(spikes.get(second, draw.randrange(100))))
@@ -36,7 +38,8 @@ def test_thinning_keeps_every_spike_near_its_time():
 
 def test_a_quiet_scheduler_is_still_the_fullest():
     timeline = Timeline(SERVER)
-    timeline.add(0, 0, holding(500))
+    timeline.add_scheduler(holding(500))
+    timeline.add_scheduler(holding(0))
     for second in range(1, 10):
         timeline.add(second * 10**9, 1, holding(second))
     assert set(by_name(timeline)["kv_pages"].values) == {500}
