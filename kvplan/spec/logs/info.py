@@ -13,7 +13,7 @@ from kvplan.spec.logs.observed import (
     gib_bytes,
     known_args,
     known_release,
-    unset_caps,
+    which_are_set,
 )
 from kvplan.spec.logs.usage import METRICS
 
@@ -44,7 +44,7 @@ def read_server_info(source: str, info: Json) -> Observed:
         max_running_requests=_least(count(s.get("effective_max_running_requests_per_dp")) for s in states),
     )
     release = known_release(info.get("version"))
-    return Observed(source, startup, known_args(info), release, unset_caps=unset_caps(info))
+    return Observed(source, startup, known_args(info), release, is_set=which_are_set(info))
 
 
 def _total(graphs: Any) -> Any:

@@ -19,9 +19,17 @@ from kvplan.spec.logs.observed import (
     count,
     gib_bytes,
     known_args,
-    unset_caps,
+    which_are_set,
 )
-from kvplan.spec.logs.signatures import DYING, FIGURES, UNKNOWN_CRASH, Signature, find_signature
+from kvplan.spec.logs.signatures import (
+    DYING,
+    FIGURES,
+    KILLED,
+    STOPPING,
+    UNKNOWN_CRASH,
+    Signature,
+    find_signature,
+)
 from kvplan.spec.logs.usage import LOG_FIELDS
 
 _PREFIX: Final = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?:[.,]\d+)?((?: [A-Z_]+\d+){0,8})\]")
@@ -111,7 +119,7 @@ class _Log:
     def __init__(self) -> None:
         self.start, self.last_full_start = _Start(), _Start()
         self.args: dict[str, Arg] = {}
-        self.unset_caps: tuple[str, ...] = ()
+        self.is_set: dict[str, bool] = {}
         self.usage: dict[str, dict[int, float]] = defaultdict(dict)
         self.tallies: dict[str, _Tally] = {}  # by cause: one failure may show in two ways
         self.latest: _Tally | None = None
@@ -120,7 +128,7 @@ class _Log:
         self.second: int | None = None
         self.rank = ""
         self.dying: tuple[str, int] | None = None  # a process's last words and their line, until the cause
-        self.has_served = False
+        self.has_served = self.is_stopping = False
 
     def read(self, number: int, line: str) -> None:
         if prefix := _PREFIX.search(line, 0, 300):
@@ -130,7 +138,7 @@ class _Log:
         if "server_args=" in line:
             self._restart()
             stated = dict(reversed(_ARG.findall(line)))  # nested objects come later
-            self.args, self.unset_caps = known_args(stated), unset_caps(stated)
+            self.args, self.is_set = known_args(stated), which_are_set(stated)
         elif _BATCH.search(line, 0, 400):
             self._read_batch(line[:_LONGEST_MESSAGE])
         else:
@@ -139,7 +147,7 @@ class _Log:
     def _restart(self) -> None:
         if self.start.ready:
             self.last_full_start = self.start
-        self.start = _Start()
+        self.start, self.is_stopping = _Start(), False
 
     def _read_batch(self, line: str) -> None:
         for name, text in _FIELD.findall(line):
@@ -178,6 +186,10 @@ class _Log:
             self._count(*found, number)
         elif self.dying and (error := re.search(UNKNOWN_CRASH.pattern, line)):
             self._count(UNKNOWN_CRASH, error[0], number)
+        elif STOPPING.search(line):
+            self.is_stopping = True
+        elif not self.is_stopping and (killed := KILLED.search(line)):
+            self._count(UNKNOWN_CRASH, killed[1], number)
         if self.latest and number <= self.latest.line + 2:
             self.latest.message = " ".join([self.latest.message, *FIGURES.findall(line)])
 
@@ -210,5 +222,5 @@ class _Log:
         incidents = tuple(tally.incident(first) for tally in self.tallies.values())
         start = self.start if self.start.ready or not self.last_full_start.ready else self.last_full_start
         return Observed(
-            source, start.startup(), self.args, usage=usage, incidents=incidents, unset_caps=self.unset_caps
+            source, start.startup(), self.args, usage=usage, incidents=incidents, is_set=self.is_set
         )

@@ -37,11 +37,21 @@ def launch_differences(
     return {name: (planned[name], value) for name, value in real.items() if planned[name] != value}
 
 
-def missing_caps(server: Server, observed: Observed) -> dict[str, tuple[Arg | None, Arg]]:
-    """Caps that the plan sets, and on which its verdict may rest, but that the real server lacks."""
-    uncapped = {"context_length": server.platform.model.context_length}
-    planned = {name: getattr(server.settings, name) for name in observed.unset_caps}
-    return {name: (cap, "unset") for name, cap in planned.items() if cap != uncapped.get(name)}
+def option_differences(server: Server, observed: Observed) -> dict[str, tuple[Arg | None, Arg]]:
+    """Caps and features, on which a verdict may rest, that only one of the two servers has."""
+    settings, longest = server.settings, server.platform.model.context_length
+    planned: dict[str, Arg | None] = {
+        "max_total_tokens": settings.max_total_tokens,
+        "context_length": None if settings.context_length == longest else settings.context_length,
+        "prefill_max_requests": settings.prefill_max_requests,
+        "speculative_algorithm": "set" if settings.speculation else None,
+        "enable_hisparse": "set" if settings.hisparse else None,
+    }
+    return {
+        name: (planned[name], "set" if is_set else "unset")
+        for name, is_set in observed.is_set.items()
+        if is_set != (planned[name] is not None) and name not in observed.args  # those are compared by value
+    }
 
 
 def describe_differences(differences: dict[str, tuple[Arg | None, Arg]]) -> str:

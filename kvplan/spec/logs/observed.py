@@ -11,7 +11,7 @@ from kvplan.spec.failure import Failure
 
 Arg = int | float | str
 # The resolved launch settings that a comparison rests on.
-ARG_NAMES: Final = (
+_COMPARED_ARGS: Final = (
     "disaggregation_mode",
     "tp_size",
     "ep_size",
@@ -24,7 +24,15 @@ ARG_NAMES: Final = (
     "prefill_max_requests",
     "num_reserved_decode_tokens",
 )
-_CAPS: Final = ("max_total_tokens", "context_length", "prefill_max_requests")
+# Those of which it matters whether they are set at all.
+_OPTIONAL_ARGS: Final = (
+    "max_total_tokens",
+    "context_length",
+    "prefill_max_requests",
+    "speculative_algorithm",
+    "enable_hisparse",
+)
+ARG_NAMES: Final = tuple(dict.fromkeys((*_COMPARED_ARGS, *_OPTIONAL_ARGS)))
 _ARG_WORDS: Final = ("null", "prefill", "decode", "bfloat16", "bf16", "fp8_e4m3", "fp8_e5m2")
 _LARGEST: Final = 1e12
 
@@ -76,7 +84,7 @@ class Observed:
     usage: dict[str, dict[int, float]] = field(default_factory=dict)
     incidents: tuple[Incident, ...] | None = None  # None: only a log would show them
     benchmarks: tuple[Benchmark, ...] = ()
-    unset_caps: tuple[str, ...] = ()  # stated as None, which is more than not stated
+    is_set: dict[str, bool] = field(default_factory=dict)  # of the optional settings that are stated
 
 
 def amount(value: Any) -> float | None:
@@ -103,7 +111,7 @@ def gib_bytes(value: Any) -> int | None:
 
 def known_args(args: Mapping[str, Any]) -> dict[str, Arg]:
     kept: dict[str, Arg] = {}
-    for name in ARG_NAMES:
+    for name in _COMPARED_ARGS:
         value, number = args.get(name), amount(args.get(name))
         if number is not None:
             kept[name] = int(number) if number.is_integer() else number
@@ -112,8 +120,12 @@ def known_args(args: Mapping[str, Any]) -> dict[str, Arg]:
     return kept
 
 
-def unset_caps(args: Mapping[str, Any]) -> tuple[str, ...]:
-    return tuple(name for name in _CAPS if args.get(name, "") in (None, "None", "null"))
+def which_are_set(args: Mapping[str, Any]) -> dict[str, bool]:
+    return {
+        name: str(args[name]).lower() not in ("none", "null", "false")
+        for name in _OPTIONAL_ARGS
+        if name in args
+    }
 
 
 def known_release(value: Any) -> str | None:

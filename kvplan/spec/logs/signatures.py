@@ -200,6 +200,9 @@ SIGNATURES: Final = (
 # A process's last words, and the exception that ends the traceback after them.
 DYING: Final = re.compile(r"\b[A-Z][A-Za-z]{0,40} hit an exception")
 UNKNOWN_CRASH: Final = Signature(r"\b[A-Za-z]{0,40}(Error|Exception)(?=:|\s*$)", "crash", None, *_UNKNOWN)
+# What a shell says of a process that a signal ended. SGLang also kills itself when it is told to stop.
+KILLED: Final = re.compile(r"(?:^|: +\d+ )(Killed|Segmentation fault|Bus error|Aborted)(?= \(core|\s\s|\s*$)")
+STOPPING: Final = re.compile(r"SIGTERM received|Gracefully exiting|Shutting down|KeyboardInterrupt")
 # The lines after an allocator's failure, which give its figures.
 FIGURES: Final = re.compile(r"Try to allocate \d+ tokens\.|Ava(?:li|il)able (?:full )?tokens: \d+")
 _ANY: Final = re.compile("|".join(dict.fromkeys(signature.pattern for signature in SIGNATURES)))

@@ -8,7 +8,12 @@ from kvplan._files import AnyPath
 from kvplan._units import GIB, format_bytes
 from kvplan.spec.capacity import capacity_for
 from kvplan.spec.failure import Failure
-from kvplan.spec.logs.matching import describe_differences, launch_differences, missing_caps, server_seen
+from kvplan.spec.logs.matching import (
+    describe_differences,
+    launch_differences,
+    option_differences,
+    server_seen,
+)
 from kvplan.spec.logs.observed import Incident, Observed
 from kvplan.spec.server import Deployment, Server
 from kvplan.validate.checks import Check
@@ -68,7 +73,7 @@ class _Comparison:
         if self.observed.args.keys() <= {"disaggregation_mode"}:
             return Check(name, "not-run", self.device, detail="the source does not state it")
         differences = launch_differences(self.server.settings, self.server.platform.release, self.observed)
-        if differences := differences | missing_caps(self.server, self.observed):
+        if differences := differences | option_differences(self.server, self.observed):
             detail = f"The plan is for another launch: on the server, {describe_differences(differences)}."
             return Check(name, "failed", self.device, detail=detail)
         return Check(name, "passed", self.device)

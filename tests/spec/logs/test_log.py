@@ -131,6 +131,10 @@ def test_batch_lines_of_each_kind_of_server(line, expected):
         ),
         (["ValueError: req_to_token_pool memory leak detected!"], "crash", "request_rows", "rows"),
         (["ValueError: pool-bytes memory leak detected! full"], "crash", "kv_pages", "idle check"),
+        (["Killed"], "crash", None, "died"),
+        (["serve.sh: line 3:  812 Bus error               (core dumped) python"], "crash", None, "died"),
+        (["Segmentation fault (core dumped)"], "crash", None, "died"),
+        (traceback("forward", OOM, "Killed"), "crash", "gpu_bytes", "temporary tensors"),
         (traceback("forward"), "crash", None, "other than"),
         (["TpModelWorkerClient hit an exception: ", "KeyError: 1", QUIT], "crash", None, "other than"),
         (["Scheduler watchdog timeout (self.watchdog_timeout=3, self.soft=False)"], "crash", None, "died"),
@@ -176,6 +180,10 @@ def test_an_allocator_failure_keeps_its_figures_and_time():
 def test_the_other_ranks_dying_words_are_not_a_second_crash():
     incidents = read(*traceback("forward", OOM), *traceback("recv", "RuntimeError: closed by peer")).incidents
     assert [incident.failure.pool for incident in incidents] == ["gpu_bytes"]
+
+
+def test_a_server_that_was_told_to_stop_has_not_crashed():
+    assert read("SIGTERM received. signum=None frame=None. Draining requests", "Killed").incidents == ()
 
 
 def test_a_soft_watchdog_is_no_crash():

@@ -59,6 +59,12 @@ def test_a_server_launched_without_one_of_the_plans_caps_fails(cap):
             assert "launched as planned" in with_status(status, check_server(plan(**cap), observed))
 
 
+def test_a_feature_that_only_the_server_has_fails():
+    for stated, status in (("'EAGLE'", "failed"), ("None", "passed")):
+        line = f"server_args=ServerArgs(tp_size=8, speculative_algorithm={stated}, enable_hisparse=False)"
+        assert "launched as planned" in with_status(status, check_server(plan(), read_log("log", [line])))
+
+
 def test_a_log_that_ends_during_start_up_does_not_rule_out_a_crash():
     observed = read_log("log", ["Load weight begin. avail mem=138.20 GB"])
     assert {check.status for check in check_server(plan(), observed)} == {"not-run"}
