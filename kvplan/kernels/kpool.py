@@ -105,6 +105,8 @@ def kpool_topk(
     kpool, top_k = whole_number("kpool", kpool, 1), whole_number("top_k", top_k, 1)
     if top_k % kpool:
         raise InputError(f"top_k={top_k} must be a multiple of kpool={kpool}.")
+    if not isinstance(q, Tensor) or q.dim() != 3:
+        raise InputError("q must be a torch tensor of shape [rows, heads, head_dim].")
     layout = causal_layout(checked_pairs(requests, "new tokens", "context tokens"), kpool, q.device)
     if len(layout.starts) != len(q):
         raise InputError(f"requests add up to {len(layout.starts):,} new tokens, but q has {len(q):,} rows.")

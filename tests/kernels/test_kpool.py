@@ -66,3 +66,8 @@ def test_bad_batches(requests, top_k, message):
     inputs, _ = sample_inputs(REQUESTS, 32, 32, torch.device("cpu"), kpool=4)
     with pytest.raises(InputError, match=message):
         kpool_topk(*inputs[:4], requests, top_k, 4)
+
+
+def test_queries_that_are_no_tensor_are_refused():
+    with pytest.raises(InputError, match="q must be a torch tensor"):
+        kpool_topk(None, None, None, None, [(1, 4)], 4, 4)
