@@ -16,7 +16,8 @@ from tests.server_output import FOLDER
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ENGINE_PYTHON = os.environ.get("KVPLAN_ENGINE_PYTHON")
-SMALL = "--model Qwen3-8B --input 1k --output 100 --requests 16"
+# A model with DSA, so that every `validate` command has something to check.
+SMALL = "--model DeepSeek-V3.2 --input 3k --output 20 --requests 8"
 SERVE = "python -m sglang.launch_server --model-path Qwen/Qwen3-8B"
 # Tests of their own cover these: they install packages, or need a live server or a GPU.
 ELSEWHERE = re.compile(r"--build |http://|validate hardware(?!.*--device cpu)|--cluster ")
@@ -53,7 +54,7 @@ def the_readers_files(planner):
     for name, text in files.items():
         Path(name).write_text(text)
     Path("requests.csv.gz").write_bytes(gzip.compress(trace.encode()))
-    launch = "--max-total-tokens 9000 --max-running-requests 4"
+    launch = "--tp-size 8 --max-total-tokens 16384 --max-running-requests 4 --chunked-prefill-size 512"
     assert planner("simulate", *SMALL.split(), "--launch", launch, "-o", "plan.json").code == 0
     if ENGINE_PYTHON:
         Path("engine-env").symlink_to(Path(ENGINE_PYTHON).parents[1])

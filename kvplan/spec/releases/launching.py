@@ -118,8 +118,8 @@ class LaunchRules:
     )
     speculation_ends_mixed_chunks: bool = between("0.5.9", "0.5.19")
     speculation_follows_model: bool = since("0.5.9")  # before, its defaults are the same for all
-    paged_tree_backends: tuple[str, ...] | None = changes(
-        None, {"0.5.9": ("flashinfer", "fa3"), "0.5.13": ("flashinfer", "fa3", "triton")}
+    paged_tree_backends: tuple[str, ...] = changes(  # empty: any
+        (), {"0.5.9": ("flashinfer", "fa3"), "0.5.13": ("flashinfer", "fa3", "triton")}
     )
 
     dsa_fp8_prefill_backend: str = changes("flashmla_auto", {"0.5.11": "flashmla_kv"})
