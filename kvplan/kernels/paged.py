@@ -70,12 +70,15 @@ class PagedAllocator:
             ceil_div(length, size) - ceil_div(prefix, size)
             for prefix, length, _ in zip(prefix_lens, seq_lens, last_slots, strict=True)
         ]
-        fresh = self.slots_of(self.take(sum(counts)))
+        # Most speculative steps open no page, and an empty tensor costs as much time as a small one.
+        fresh = self.slots_of(self.take(sum(counts))) if any(counts) else self._stack[:0]
         parts, first = [fresh[:0]], 0
         for prefix, length, last, count in zip(prefix_lens, seq_lens, last_slots, counts, strict=True):
             topped_up = min(-prefix % size, length - prefix)
-            parts.append(torch.arange(last + 1, last + 1 + topped_up, device=self.device))
-            parts.append(fresh[first : first + length - prefix - topped_up])
+            if topped_up:
+                parts.append(torch.arange(last + 1, last + 1 + topped_up, device=self.device))
+            if count:
+                parts.append(fresh[first : first + length - prefix - topped_up])
             first += count * size
         return torch.cat(parts)
 

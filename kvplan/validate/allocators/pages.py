@@ -2,9 +2,10 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +35,7 @@ class StampedPages:
         self.owned: defaultdict[int, deque[int]] = defaultdict(deque)
         self.stamped = 0
         self.calls: list[Any] | None = None  # those that move pages, for SGLang's allocator to repeat
-        self._stamps = torch.zeros(self.allocator.pages + 1, dtype=torch.int64)
+        self._stamps = np.zeros(self.allocator.pages + 1, dtype=np.int64)
 
     def grow(self, batch: Sequence[Growth], decodes: bool = False) -> None:
         """Raises OutOfPagesError, with nothing changed, if the batch does not fit."""
@@ -52,9 +53,10 @@ class StampedPages:
                 [slot] if old % size == 0 else [] for slot, old in zip(slots.tolist(), before, strict=True)
             ]
         else:
-            bounds = pairwise([0, *torch.tensor([new - old for _, old, new in batch]).cumsum(0).tolist()])
+            bounds = pairwise(accumulate((new - old for _, old, new in batch), initial=0))
+            given = slots.numpy()  # NumPy slices many times faster
             firsts = [
-                slots[a:b][-old % size :: size].tolist() for (a, b), old in zip(bounds, before, strict=True)
+                given[a:b][-old % size :: size].tolist() for (a, b), old in zip(bounds, before, strict=True)
             ]
         for owner, its_slots in zip(owners, firsts, strict=True):
             if its_slots:
@@ -88,12 +90,13 @@ class StampedPages:
         return held[-1] if held else 0
 
     def _restamp(self, pages: list[int], old: int, new: int) -> None:
-        index = torch.tensor(pages, dtype=torch.int64)
-        wrong = index[self._stamps[index] != old].tolist()
+        wrong = [
+            page for page, stamp in zip(pages, self._stamps[pages].tolist(), strict=True) if stamp != old
+        ]
         if wrong or len(set(pages)) < len(pages):
             page = wrong[0] if wrong else next(page for page in pages if pages.count(page) > 1)
             raise Mismatch("stamped pages", f"page {page:,} was handed out twice")
-        self._stamps[index] = new
+        self._stamps[pages] = new
 
 
 class StampedCopies:
