@@ -35,29 +35,16 @@ def context_bytes(gpu: Gpu, tp_size: int) -> int:
     return _CONTEXT_BYTES_PER_SM * gpu.sm_count + nccl
 
 
-def workspace_bytes(model: Model, gpu: Gpu, release: Release, settings: Settings) -> int:
+def workspace_bytes(model: Model, settings: Settings) -> int:
     """What the libraries take for good between the making of the pools and the first request."""
     row_bytes = 2 * model.hidden_size
     if dispatches_tokens(settings):
         # Sending and receiving, each double-buffered, with room for a rank's tokens for every expert.
         return _WORKSPACE_BYTES + 4 * _DISPATCH_TOKENS * model.experts * row_bytes
-    if _fuses_all_reduce(model, gpu, release, settings):
+    if settings.fuses_all_reduce:
         # Attention and the experts have four buffers each, with room for every rank's tokens.
         return _WORKSPACE_BYTES + 8 * min(settings.tp_size, 8) * _FUSED_ALL_REDUCE_TOKENS * row_bytes
     return _WORKSPACE_BYTES
-
-
-def _fuses_all_reduce(model: Model, gpu: Gpu, release: Release, settings: Settings) -> bool:
-    """Mirrors `_flashinfer_allreduce_fusion_auto_enable`."""
-    if settings.asks_for_fused_all_reduce:
-        return settings.tp_size > 1
-    generation = int(gpu.compute_capability)
-    return (
-        model.moe_layers > 0
-        and generation in release.fused_all_reduce_generations
-        and settings.attn_dp_size == 1 < settings.tp_size
-        and (settings.nnodes == 1 or generation == 10)
-    )
 
 
 def graph_requests(settings: Settings, table_rows: int) -> int:

@@ -37,17 +37,29 @@ def resolve(flags: Flags, platform: Platform) -> Settings:
 
 
 def _layout(flags: Flags, platform: Platform) -> dict[str, Any]:
+    # A replica too wide for one node is taken to span as many as it needs.
+    nnodes = max(flags.nnodes, ceil_div(flags.tp_size, platform.gpu.gpus_per_node))
     return {
         "tp_size": flags.tp_size,
         "attn_dp_size": flags.attn_dp_size,
         "dp_size": flags.dp_size,
         "ep_size": flags.tp_size if flags.moe_a2a_backend else flags.ep_size,
-        # A replica too wide for one node is taken to span as many as it needs.
-        "nnodes": max(flags.nnodes, ceil_div(flags.tp_size, platform.gpu.gpus_per_node)),
+        "nnodes": nnodes,
         "moe_a2a_backend": flags.moe_a2a_backend,
         "enable_dp_lm_head": flags.enable_dp_lm_head and flags.attn_dp_size > 1,
-        "asks_for_fused_all_reduce": not _FUSED_ALL_REDUCE_FLAGS.isdisjoint(flags.other_argv),
+        "fuses_all_reduce": flags.tp_size > 1 and _fuses_all_reduce(flags, platform, nnodes),
     }
+
+
+def _fuses_all_reduce(flags: Flags, platform: Platform, nnodes: int) -> bool:
+    """Mirrors `_flashinfer_allreduce_fusion_auto_enable`."""
+    generation = int(platform.gpu.compute_capability)
+    return not _FUSED_ALL_REDUCE_FLAGS.isdisjoint(flags.other_argv) or (
+        platform.model.moe_layers > 0
+        and generation in platform.release.fused_all_reduce_generations
+        and flags.attn_dp_size == 1
+        and (nnodes == 1 or generation == 10)
+    )
 
 
 def _pools(flags: Flags, platform: Platform, backend: str) -> dict[str, Any]:

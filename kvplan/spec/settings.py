@@ -21,7 +21,7 @@ class Settings:
     nnodes: int = 1
     moe_a2a_backend: str | None = None
     enable_dp_lm_head: bool = False
-    asks_for_fused_all_reduce: bool = False  # whatever SGLang would choose for this GPU and model
+    fuses_all_reduce: bool = False
 
     mem_fraction_static: float
     max_total_tokens: int | None = None

@@ -161,8 +161,7 @@ def _overhead_bytes(
     graphs = overheads.decode_graph_bytes(model, settings, platform.release, tensors, requests)
     graphs += overheads.prefill_graph_bytes(model, settings, platform.release, tensors)
     return {
-        "workspaces": overheads.workspace_bytes(model, platform.gpu, platform.release, settings)
-        + platform.profile.extra_workspace_bytes,
+        "workspaces": overheads.workspace_bytes(model, settings) + platform.profile.extra_workspace_bytes,
         "cuda_graphs": int(graphs * platform.profile.cuda_graphs_scale),
     }
 

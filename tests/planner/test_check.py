@@ -1,3 +1,4 @@
+import json
 import re
 from dataclasses import replace
 
@@ -215,3 +216,13 @@ def test_fused_all_reduce_takes_its_buffers_where_a_flag_asks_for_it():
         for flag in ("", "--flashinfer-allreduce-fusion-backend trtllm")
     )
     assert fused - plain > 2**30
+
+
+def test_fused_all_reduce_is_counted_where_a_server_reports_it():
+    plain, fused = (
+        checked(
+            json.dumps({"tp_size": 8, "mem_fraction_static": 0.8, "flashinfer_allreduce_fusion_backend": on})
+        )
+        for on in (None, "trtllm")
+    )
+    assert fused.servers[0].memory.gpu_bytes["workspaces"] > plain.servers[0].memory.gpu_bytes["workspaces"]

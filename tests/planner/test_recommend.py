@@ -133,6 +133,12 @@ def test_a_model_that_does_not_fit_is_told_how_many_gpus_it_needs():
     assert "needs at least 16 H100" in answer.failures[0].cause
 
 
+def test_a_checkpoint_that_cannot_load_before_it_is_quantized_does_not_start():
+    answer = recommend(Scenario(model="Llama-3.1-405B", quantization="fp8", gpus=4, workload=CHAT), workers=1)
+    assert answer.verdict == "wont-start"
+    assert "stored in bf16" in answer.failures[0].cause
+
+
 def test_when_nothing_is_safe_the_binding_limit_is_named():
     answer = recommend(replace(SMALL, workload=Workload(input="200k", output="1k", requests=4)), workers=1)
     assert answer.verdict == "degrades"

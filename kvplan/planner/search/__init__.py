@@ -13,12 +13,12 @@ from kvplan.planner.search.findings import findings, label, missed_targets
 from kvplan.planner.search.nearest import nothing_is_safe
 from kvplan.planner.search.plans import fewest_gpus, finals, plans_on, ranked, smallest_server
 from kvplan.planner.search.reasons import reasons
+from kvplan.planner.search.space import WIDEST_SERVER
 from kvplan.planner.search.trials import Bench, Trial
 from kvplan.spec.launch.argv import parse_argv
 from kvplan.spec.launch.command import behind_router, to_argv, to_command, to_env
 
 _MOST_ALTERNATIVES = 40
-_WIDEST_SERVER = 64
 _LIVES = ("safe", "survived")
 
 
@@ -75,8 +75,8 @@ def _check_features(question: Question) -> None:
 def _search(climber: Climber) -> tuple[int, list[Trial]]:
     scenario = climber.question.scenario
     if scenario.gpus is None and scenario.workload.rate and climber.bench.offered_tok_s:
-        step = smallest_server(climber, scenario.role or "unified", _WIDEST_SERVER)
-        return fewest_gpus(climber, step) if step else (_WIDEST_SERVER, [])
+        step = smallest_server(climber, scenario.role or "unified", WIDEST_SERVER)
+        return fewest_gpus(climber, step) if step else (WIDEST_SERVER, [])
     gpus = scenario.gpus or DEFAULT_GPUS
     return gpus, plans_on(climber, gpus)
 

@@ -47,7 +47,7 @@ class Climber:
         lean: dict[str, Any] = {"mtp": False, "chunk_tokens": 2048}
         leaner: list[dict[str, Any]] = [{}, {"expert_parallel": True}, {"mtp": False}, lean]
         leaner += [lean | {"expert_parallel": True}, lean | {"kv_cache_dtype": "bfloat16"}]
-        found = []
+        found: list[Choice] = []
         for layout in filter(self.provisioner.loads, space.axes["layout"]):
             if found and layout.tp_size > max(_WIDEST_OVER_NARROWEST * found[0].layout.tp_size, 8):
                 break

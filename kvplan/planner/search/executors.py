@@ -71,7 +71,7 @@ def _dask(address: str) -> Iterator[Map]:
     try:
         from distributed import Client
     except ImportError:
-        raise InputError("--cluster needs Dask: pip install 'kvplan[cluster]'") from None
+        raise InputError("--cluster needs Dask: pip install '.[cluster]' in kvplan's source") from None
     try:
         client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, ValueError) as error:

@@ -8,7 +8,7 @@ from kvplan.planner.answer import Answer, Bound
 from kvplan.planner.bounds import broken
 from kvplan.planner.judge import judge, to_answer, wont_start_answer
 from kvplan.planner.question import Question
-from kvplan.planner.search.provision import Provisioner
+from kvplan.planner.search.provision import Provisioner, quantization_flag
 from kvplan.planner.search.space import Choice, server_sizes, space_for
 from kvplan.planner.what_if import first_release, narrower_limits
 from kvplan.spec.failure import WontStartError
@@ -85,7 +85,8 @@ def _nearest_server(question: Question, gpus: int) -> Server | None:
 def _cannot_start(question: Question, gpus: int) -> Answer:
     """No pool fits with its margin. SGLang's own defaults then say why, or start all the same."""
     model, role = question.platform.model, question.scenario.role or "unified"
-    launched = ((Flags(model_path=model.name, role=role, tp_size=server_sizes(gpus)[-1]), 1),)
+    flags = Flags(model_path=model.name, role=role, tp_size=server_sizes(gpus)[-1])
+    launched = ((replace(flags, quantization=quantization_flag(question)), 1),)
     try:
         deployment = question.deploy(launched)
     except WontStartError as error:

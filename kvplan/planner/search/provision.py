@@ -35,6 +35,11 @@ _CONTEXT_GRAIN = 64
 _QUANTIZATIONS = {"fp8": "fp8", "nvfp4": "modelopt_fp4", "w4afp8": "w4afp8"}
 
 
+def quantization_flag(question: Question) -> str | None:
+    weight_format = question.platform.model.weight_format
+    return _QUANTIZATIONS.get(weight_format) if question.scenario.quantization else None
+
+
 class Provisioner:
     def __init__(self, question: Question) -> None:
         self._question = question
@@ -90,11 +95,11 @@ class Provisioner:
 
     def fixed_flags(self, choice: Choice) -> Flags:
         """Those that do not depend on the size of the pool. Raises WontStartError."""
-        scenario, model, layout = self._question.scenario, self._platform.model, choice.layout
+        model, layout = self._platform.model, choice.layout
         top_k = model.index_topk
         flags = Flags(
             model_path=model.name,
-            quantization=_QUANTIZATIONS.get(model.weight_format) if scenario.quantization else None,
+            quantization=quantization_flag(self._question),
             role=choice.role,
             tp_size=layout.tp_size,
             attn_dp_size=layout.attn_dp_size,

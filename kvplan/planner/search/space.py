@@ -18,7 +18,7 @@ _FILLS_WITH_SHARED_PREFIXES = (4.0, 8.0, 32.0)
 _FILLS_FOR_LATENCY = tuple(0.7 / 1.19**step for step in range(36, 0, -1))
 _UNIFIED_RATIOS = (0, 2, 8)
 DECODE_RATIOS = (0, 2, 3, 4, 6, 8, 12, 16)
-_WIDEST_SERVER = 64
+WIDEST_SERVER = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +119,7 @@ def host_ratios(question: Question, role: Role) -> tuple[int, ...]:
 
 
 def server_sizes(gpus: int) -> list[int]:
-    return [1 << bit for bit in range(min(gpus, _WIDEST_SERVER).bit_length())]
+    return [1 << bit for bit in range(min(gpus, WIDEST_SERVER).bit_length())]
 
 
 def _layouts(question: Question, gpus: int) -> Iterator[Layout]:

@@ -31,7 +31,7 @@ _COMPLETE = 60  # fields; with fewer, someone has shortened the dump
 _DERIVED = re.compile(
     r"random_seed|device|(sampling|grammar|mm_attention)_backend|cuda_graph_(config|bs.*)|piecewise_cuda_graph_.*"
     r"|load_balance_method|speculative_(moe_runner_backend|draft_model_(revision|quantization))|swa_full_tokens_ratio"
-    r"|.*flashinfer_allreduce_fusion.*|disable_shared_experts_fusion|pp_max_micro_batch_size"
+    r"|enforce_disable_flashinfer_allreduce_fusion|disable_shared_experts_fusion|pp_max_micro_batch_size"
     r"|disaggregation_decode_[td]p"
 )
 # And these, where they have the value that it would choose.
