@@ -55,7 +55,10 @@ class Router:
         if self._policy == "round_robin":
             self._routed += 1
             return (self._routed - 1) % len(loads)
-        least = loads.index(min(loads))
+        least = 0
+        for target, load in enumerate(loads):
+            if load < loads[least]:
+                least = target
         return self._by_prefix(request, least) if self._by_rank else least
 
     def _by_prefix(self, request: Request, least: int) -> int:

@@ -9,7 +9,8 @@ class PageCounter:
     def __init__(self, page_size: int) -> None:
         self.page_size = page_size
         self._sequences = 0
-        self._opening = [0] * page_size  # how many do, by the clock modulo `page_size`
+        # How many do, by the clock modulo `page_size`. Twice over, so that no walk has to wrap around.
+        self._opening = [0] * (2 * page_size)
 
     def add(self, base: int) -> None:
         self._count(base, 1)
@@ -19,11 +20,11 @@ class PageCounter:
 
     def growth(self, start: int, end: int) -> int:
         """Tokens, in whole pages, that they take while the clock goes from `start` to `end`."""
-        size = self.page_size
-        laps = (end - start) // size
-        pages = laps * self._sequences
-        for clock in range(start + laps * size, end):
-            pages += self._opening[clock % size]
+        size, opening = self.page_size, self._opening
+        first = start % size
+        pages = (end - start) // size * self._sequences
+        for tick in range(first, first + (end - start) % size):
+            pages += opening[tick]
         return pages * size
 
     def step(self, start: int) -> int:
@@ -32,14 +33,12 @@ class PageCounter:
 
     def last_clock(self, start: int, free_tokens: int) -> int:
         """The furthest that the clock can go from `start` on `free_tokens`. Needs a sequence."""
-        size = self.page_size
-        pages = free_tokens // size
-        clock = start + pages // self._sequences * size
-        pages %= self._sequences
-        while (opening := self._opening[clock % size]) <= pages:
-            pages -= opening
-            clock += 1
-        return clock
+        size, opening = self.page_size, self._opening
+        laps, pages = free_tokens // size // self._sequences, free_tokens // size % self._sequences
+        tick = start % size
+        while (pages := pages - opening[tick]) >= 0:
+            tick += 1
+        return (start // size + laps) * size + tick
 
     def largest_step(self) -> int:
         """The most tokens that one tick of the clock ever takes."""
@@ -47,5 +46,5 @@ class PageCounter:
 
     def _count(self, base: int, sequences: int) -> None:
         tick = -base % self.page_size
-        self._opening[tick] = self._opening[tick] + sequences
+        self._opening[tick] = self._opening[tick + self.page_size] = self._opening[tick] + sequences
         self._sequences += sequences
