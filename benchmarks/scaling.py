@@ -1,6 +1,6 @@
 """How the simulator's cost grows with requests, output length and replicas.
 
-    python -m benchmarks.scaling [--quick]
+    python -m benchmarks.scaling [--quick] [--repeats N]
 
 Each case runs in a process of its own, timeline on. Time is CPU time, making the traffic included.
 """
@@ -11,6 +11,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from statistics import median
 from typing import NamedTuple
 
 from kvplan._units import GIB, MIB
@@ -57,10 +58,22 @@ def measure_apart(case: Case) -> Cost:
         return pool.submit(measure, case).result()
 
 
+def compare(small: Case, large: Case, repeats: int) -> tuple[Cost, Cost]:
+    """The median time of each. They take turns, so that both meet the same load on the machine."""
+    runs = [(measure_apart(small), measure_apart(large)) for _ in range(repeats)]
+    before, after = (
+        Cost(median(c.us_per_request for c in costs), max(c.peak_bytes for c in costs))
+        for costs in zip(*runs, strict=True)
+    )
+    return before, after
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="a tenth of the requests")
-    many = 10_000 if parser.parse_args().quick else 100_000
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    many = 10_000 if options.quick else 100_000
     some = many // 5
     comparisons = (
         (f"{many:,} to {10 * many:,} requests", Case(many), Case(10 * many), 1.2),
@@ -74,7 +87,7 @@ def main() -> int:
     )
     missed = False
     for label, small, large, target in comparisons:
-        before, after = measure_apart(small), measure_apart(large)
+        before, after = compare(small, large, options.repeats)
         ratio = after.us_per_request / before.us_per_request
         missed |= ratio > target or after.peak_bytes > GIB
         print(
