@@ -25,6 +25,8 @@ _DENSE = find_model("Llama-3.1-8B-Instruct")
 _SPARSE = replace(find_model("DeepSeek-V3.2"), index_topk=64)  # so that buffers can be small
 _DRAFTS = (Speculation(), Speculation(), Speculation("EAGLE", 1, 1, 2), Speculation("EAGLE", 3, 4, 8))
 _HYBRID = find_model("GLM-5.3-Flash")
+# So long that no queue of these few requests reaches them: a request that times out was never going to run.
+_TIMEOUTS = tuple((f"SGLANG_DISAGGREGATION_{name}_TIMEOUT", "1000000") for name in ("BOOTSTRAP", "WAITING"))
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def _draw(rng: random.Random, release: Release, recordable: bool) -> tuple[Platf
         max_prefill_tokens=rng.choice([None, None, None, 300]),
         hisparse=HiSparse(rng.randint(1, 4), rng.choice([128, 256, 1024]), 64) if hisparse else None,
         speculation=rng.choice(_DRAFTS) if not recordable and rng.random() < 0.15 else None,
-        env=(("SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION", str(clip)),),
+        env=(("SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION", str(clip)), *_TIMEOUTS),
     )
     servers = [flags]
     if role == "decode":
@@ -200,8 +202,7 @@ def _within_conditions(case: Case, traffic: Traffic) -> Traffic:
 def broken_promises(case: Case, traffic: Traffic) -> tuple[list[Failure], int]:
     """What `safe` rules out and the simulator shows all the same; and how many retractions there were."""
     run = simulate(case.deployment, traffic, timeline=False)
-    allowed = {"timeout", "retraction"} if case.can_retract else {"timeout"}
-    failures = [failure for failure in run.failures if failure.kind not in allowed]
+    failures = [failure for failure in run.failures if failure.kind != "retraction" or not case.can_retract]
     if not run.metrics.retractions:  # then a full queue turned away only what had just arrived
         failures = [failure for failure in failures if "queue is full" not in failure.message]
     return failures, run.metrics.retractions

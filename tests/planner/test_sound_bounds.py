@@ -88,6 +88,21 @@ def test_a_loosened_host_bound_is_caught():
     assert simulate(replace(tight, launch=(f"{launch} --mem-fraction-static 0.86",))).verdict == "wont-start"
 
 
+def test_a_pool_without_one_whole_buffer_admits_nothing():
+    """SGLang 1.0.1 stalls at once with a pool of 768, although the requests would never fill a buffer."""
+    launch = (
+        "--tp-size 8 --disaggregation-mode decode --max-running-requests 1 --mem-fraction-static 0.85"
+        " --disaggregation-decode-extra-slots 0 --num-reserved-decode-tokens 1"
+        " --enable-hisparse --max-total-tokens"
+    )
+    workload = Workload(input=600, output=60, requests=2)
+    small, large = (
+        simulate(Scenario(launch=(f"{launch} {pool}",), workload=workload)) for pool in (768, 8192)
+    )
+    assert [bound.label for bound in small.bounds if not bound.holds] == ["HiSparse device pages"]
+    assert (small.verdict, large.verdict) == ("degrades", "safe")
+
+
 def test_a_parked_chunk_can_get_the_last_request_aborted():
     """SGLang 1.0.1 aborts a request here, although each fits the pool alone."""
     launch = (

@@ -142,7 +142,7 @@ def _device_buffers(env: Envelope) -> Bound:
     """Admission reserves nothing for the growth of buffers, and the decode check wants a page for each."""
     hisparse = env.settings.hisparse
     assert hisparse is not None
-    buffer = env.paged(hisparse.device_buffer_size) + env.page
+    buffer = whole = env.paged(hisparse.device_buffer_size) + env.page
     if env.held + env.page <= hisparse.device_buffer_size and not env.settings.speculation:
         buffer = env.held
     if env.settings.role == "decode":
@@ -153,7 +153,11 @@ def _device_buffers(env: Envelope) -> Bound:
             f"A prompt stays whole on the GPU until its copy to the host lands, and {env.rows:,} can at once."
         )
     tokens = env.rows * (buffer + _draft_buffer(env)) + env.running * env.page
-    return env.in_pages("hisparse_device", "HiSparse device pages", tokens, env.pool_tokens, "crash", why)
+    risk: Risk = "crash"
+    if env.settings.role == "decode" and env.release.hisparse_reserves_transfer_buffers and tokens < whole:
+        tokens, risk = whole, "loss"
+        why = f"No request is admitted, however short, unless a whole buffer of {whole:,} tokens is free."
+    return env.in_pages("hisparse_device", "HiSparse device pages", tokens, env.pool_tokens, risk, why)
 
 
 def _draft_buffer(env: Envelope) -> int:
