@@ -3,7 +3,9 @@
 from importlib.util import find_spec
 
 if find_spec("torch") is None:
-    raise ModuleNotFoundError("kvplan.kernels needs torch: pip install 'kvplan[kernels]'", name="torch")
+    raise ModuleNotFoundError(
+        "kvplan.kernels needs torch: pip install '.[kernels]' in kvplan's source", name="torch"
+    )
 
 from kvplan.kernels.indexer import indexer_topk
 from kvplan.kernels.kpool import kpool_topk

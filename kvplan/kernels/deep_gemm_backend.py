@@ -13,7 +13,7 @@ from kvplan.kernels.inputs import Inputs
 from kvplan.kernels.triton_backend import TritonIndexer, why_no_triton
 from kvplan.spec.workspace import Span
 
-_INSTALL = "pip install 'kvplan[gpu]', which brings sgl-deep-gemm (never the package named deep-gemm)"
+_INSTALL = "pip install sgl-deep-gemm, which kvplan's extra `gpu` brings (never the package named deep-gemm)"
 
 
 class Scorer(NamedTuple):

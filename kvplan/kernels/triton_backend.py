@@ -46,7 +46,7 @@ def why_no_triton(inputs: Inputs, top_k: int) -> str | None:
     """Why this backend cannot take these inputs, and the way out."""
     _, heads, dim = inputs.q.shape
     if find_spec("triton") is None and not inputs.q.is_meta:
-        return "Triton is not installed: pip install 'kvplan[kernels]' (Linux only)"
+        return "Triton is not installed: pip install '.[kernels]' in kvplan's source (Linux only)"
     if heads > 128 or dim not in (32, 64, 128, 256) or top_k > _MAX_TOP_K:
         return f"it takes up to 128 heads of 32, 64, 128 or 256 dimensions, and top_k up to {_MAX_TOP_K}"
     if inputs.q.is_meta or _interpreted():

@@ -62,7 +62,7 @@ def test_a_function_without_a_signature_is_known_by_its_docstring(install_deep_g
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (None, r"not installed: pip install 'kvplan\[gpu\]'"),
+        (None, "not installed: pip install sgl-deep-gemm"),
         (SimpleNamespace(), "has no fp8_mqa_logits"),
         (SimpleNamespace(fp8_mqa_logits=lambda q, kv, weights, ks, ke, clean_logits: None), "max_seqlen_k"),
     ],

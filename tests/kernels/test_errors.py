@@ -78,7 +78,7 @@ def test_only_the_kernels_need_contiguous_tensors():
 
 def test_a_missing_triton_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr("kvplan.kernels.triton_backend.find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"pip install 'kvplan\[kernels\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[kernels\]'"):
         indexer_topk(**good(), backend="triton")
 
 
