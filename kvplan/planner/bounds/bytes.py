@@ -24,8 +24,8 @@ def gpu_bound(server: Server, env: Envelope) -> Bound:
     scratch = used - sum(memory.gpu_bytes.values())
     why = (
         f"The worst batch that the flags allow needs {format_bytes(scratch)} of scratch memory, and"
-        f" {format_bytes(memory.free_bytes)} are free after start-up. The estimates get a margin of"
-        f" {format_bytes(memory.margin_bytes)}, which is counted in."
+        f" {format_bytes(memory.free_bytes)} are free after start-up. The estimates need a margin of"
+        f" {format_bytes(memory.margin_bytes)} besides."
     )
     worst, total = used + memory.margin_bytes, memory.total_bytes
     if memory.loading_bytes > worst:

@@ -131,6 +131,7 @@ class Scheduler:
             self._leap(steps - 1)
         if self.keeps_peaks:
             self._peak = self.gauges()
+            self._peak.running += len(self._prefilled)  # they join the batch in the next pass
         ran, had_run = self._batch.mode != "I" or self.peer_is_busy, self._ran_last_pass
         self._ran_last_pass = ran
         if self._lag:

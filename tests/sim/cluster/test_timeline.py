@@ -1,6 +1,7 @@
 import random
 from dataclasses import fields
 
+from kvplan import Scenario, Workload, simulate
 from kvplan.sim.cluster.timeline import Timeline
 from kvplan.sim.scheduler.interface import Gauges
 from tests.sim.cluster.setups import server
@@ -43,3 +44,10 @@ def test_a_quiet_scheduler_is_still_the_fullest():
     for second in range(1, 10):
         timeline.add(second * 10**9, 1, holding(second))
     assert set(by_name(timeline)["kv_pages"].values) == {500}
+
+
+def test_a_lone_request_runs_from_its_first_token_to_its_last():
+    workload = Workload(input=100, output=500, requests=1)
+    answer = simulate(Scenario(launch=("--tp-size 8 --disable-overlap-schedule",), workload=workload))
+    running = next(series for series in answer.timeline if series.name == "running")
+    assert running.values[:-1] == (1,) * (len(running.values) - 1)
