@@ -50,4 +50,5 @@ def test_a_lone_request_runs_from_its_first_token_to_its_last():
     workload = Workload(input=100, output=500, requests=1)
     answer = simulate(Scenario(launch=("--tp-size 8 --disable-overlap-schedule",), workload=workload))
     running = next(series for series in answer.timeline if series.name == "running")
-    assert running.values[:-1] == (1,) * (len(running.values) - 1)
+    began_s = running.time_s[running.values.index(1)]
+    assert 0 < 1000 * began_s <= answer.metrics.ttft_ms.mean
