@@ -24,6 +24,7 @@ Judge = Callable[[Bound], Bound]
 _DENSE = find_model("Llama-3.1-8B-Instruct")
 _SPARSE = replace(find_model("DeepSeek-V3.2"), index_topk=64)  # so that buffers can be small
 _DRAFTS = (Speculation(), Speculation(), Speculation("EAGLE", 1, 1, 2), Speculation("EAGLE", 3, 4, 8))
+_BUFFERS = (64, 100, 128, 128, 256, 256, 1024, 4096)
 _HYBRID = find_model("GLM-5.3-Flash")
 # So long that no queue of these few requests reaches them: a request that times out was never going to run.
 _TIMEOUTS = tuple((f"SGLANG_DISAGGREGATION_{name}_TIMEOUT", "1000000") for name in ("BOOTSTRAP", "WAITING"))
@@ -94,8 +95,9 @@ def _draw(rng: random.Random, release: Release, recordable: bool) -> tuple[Platf
     hisparse = release.has_hisparse and role != "prefill" and rng.random() < 0.35
     hybrid = release.has_kpool and not (hisparse or recordable) and rng.random() < 0.1
     model = _SPARSE if hisparse else _HYBRID if hybrid else _DENSE
-    page = 64 if hisparse else 256 if hybrid else rng.choice([1, 16, 64])
-    limits = Limits(rng.randint(20, 900), rng.choice([rng.randint(2, 130), rng.randint(130, 500)]))
+    page = 64 if hisparse else 256 if hybrid else rng.choice([1, 16, 64, rng.choice([2, 32, 256])])
+    prompt = rng.randint(20, 900) if rng.random() < 0.8 else rng.choice([1, 2, 8, 63, 64, 65])
+    limits = Limits(prompt, rng.choice([rng.randint(2, 130), rng.randint(130, 500), rng.randint(2, 8)]))
     sessions = release.has_streaming_sessions and role == "unified" and not hisparse and rng.random() < 0.25
     if sessions:
         history = rng.randint(1, 3) * (limits.max_input_tokens + limits.max_output_tokens)
@@ -112,24 +114,24 @@ def _draw(rng: random.Random, release: Release, recordable: bool) -> tuple[Platf
         mem_fraction_static=0.85,
         max_total_tokens=100_000,
         context_length=8192,
-        max_running_requests=ranks * (limits.sessions + rng.randint(1, 12)),
+        max_running_requests=ranks * (limits.sessions + rng.choice([1, 30, *range(1, 13)])),
         chunked_prefill_size=ranks * rng.choice([-1, 128, 128, 256, 512, 2048]) if not hybrid else 512,
-        schedule_conservativeness=rng.choice([0.01, 0.3, None]),
+        schedule_conservativeness=rng.choice([0.01, 0.3, None, 5]),
         disable_radix_cache=role == "unified" and (hisparse or (not sessions and rng.random() < 0.25)),
         disable_overlap_schedule=rng.random() < 0.3 or (recordable and release.name != KNOWN_RELEASES[-1]),
         enable_mixed_chunk=role == "unified" and not hisparse and rng.random() < 0.15,
         enable_streaming_session=sessions and (recordable or rng.random() < 0.85),
         max_queued_requests=rng.randint(1, 8) if not recordable and rng.random() < 0.1 else None,
         prefill_max_requests=rng.randint(1, 2) if rng.random() < 0.15 else None,
-        max_prefill_tokens=rng.choice([None, None, None, 300]),
-        hisparse=HiSparse(rng.randint(1, 4), rng.choice([128, 256, 1024]), 64) if hisparse else None,
+        max_prefill_tokens=rng.choice([None, None, None, 16, 300]),
+        hisparse=HiSparse(rng.choice([1, 2, 3, 4, 16]), rng.choice(_BUFFERS), 64) if hisparse else None,
         speculation=rng.choice(_DRAFTS) if not recordable and rng.random() < 0.15 else None,
         env=(("SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION", str(clip)), *_TIMEOUTS),
     )
     servers = [flags]
     if role == "decode":
         backup = "cpu_tensor" if release.has_retraction_host_pool and not hisparse else None
-        extra = rng.choice([None, 0, 2]) if release.extra_rows_follow_the_flag else None
+        extra = rng.choice([None, 0, 2, 32]) if release.extra_rows_follow_the_flag else None
         reserved = rng.choice([limits.max_output_tokens // 2 + 70, 1000])
         servers = [
             replace(

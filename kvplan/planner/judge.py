@@ -91,6 +91,7 @@ def wont_start_answer(kind: Kind, question: Question, launched: Launched, failur
         assumed=question.assumed | ({} if question.scenario.gpus else {"gpus": gpus}),
         servers=tuple(_plan(flags, count, release, ServerMemory()) for flags, count in launched),
         failures=(failure,),
+        latency_error=dict(MEASURED_ERROR),  # for the fix
         warnings=(*question.warnings, *_not_modelled(launched)),
     )
 

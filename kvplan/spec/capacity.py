@@ -83,7 +83,9 @@ def decode_ahead(settings: Settings, release: Release) -> int:
     per_branch = speculation.num_steps
     if page > 1 and speculation.eagle_topk > 1:  # each branch copies the last partial page
         per_branch = ceil_div(page - 1 + per_branch, page) * page
-    return 2 * max(per_branch * speculation.eagle_topk, speculation.num_draft_tokens)
+    # Without overlap, the releases with a flat decode check take slots for the step in hand alone.
+    steps = 1 if release.speculative_check_is_flat and not settings.overlap_schedule else 2
+    return steps * max(per_branch * speculation.eagle_topk, speculation.num_draft_tokens)
 
 
 def max_request_tokens(settings: Settings, release: Release, capacity: Capacity) -> int:

@@ -103,6 +103,21 @@ def test_a_pool_without_one_whole_buffer_admits_nothing():
     assert (small.verdict, large.verdict) == ("degrades", "safe")
 
 
+@pytest.mark.parametrize("sglang", ["0.5.10", "1.0.1"])
+def test_a_buffer_of_part_of_a_page_is_never_safe(sglang):
+    """The real 0.5.10 dies in `alloc_device_buffer`, and the real 1.0.1 does not start."""
+    launch = (
+        "--tp-size 8 --disaggregation-mode decode --max-running-requests 4 --mem-fraction-static 0.85"
+        """ --enable-hisparse --hisparse-config '{"top_k":2048,"device_buffer_size":6000}'"""
+    )
+    answer = check(
+        Scenario(launch=(launch,), sglang=sglang, workload=Workload(input="8k", output=100, requests=4))
+    )
+    assert answer.verdict != "safe"
+    assert [change.flag for change in answer.fix.changes] == ["--hisparse-config"]
+    assert '"device_buffer_size":6016' in answer.fix.servers[0].command
+
+
 def test_a_parked_chunk_can_get_the_last_request_aborted():
     """SGLang 1.0.1 aborts a request here, although each fits the pool alone."""
     launch = (

@@ -18,6 +18,11 @@ def token_bounds(env: Envelope, faults: frozenset[str] = frozenset()) -> list[Bo
             bounds.append(_last_request(env))
     if env.settings.hisparse:
         bounds.append(_device_buffers(env))
+        if over := env.settings.hisparse.device_buffer_size % env.page:
+            why = "A device_buffer_size that is not whole pages kills the server once a request fills it."
+            bounds.append(
+                env.counted("hisparse_device", "buffer beyond whole pages", "tokens", over, 0, "crash", why)
+            )
         if env.settings.role == "unified" and not env.release.admission_counts_session_rows:
             why = "Admission overlooks the rows of staged prompts, so a queue overruns any number of rows."
             bounds.append(

@@ -69,7 +69,12 @@ def _ranked(question: Question, rivals: list[Launched], traffic: Traffic) -> lis
         deployment = question.deploy(rival)
         pool = prod(tier.server.capacity.max_total_num_tokens for tier in deployment.tiers)
         value: float = _capacity(deployment, traffic) * pool**_WORTH_OF_THE_POOL
-        return value / _WORTH_OF_A_FLAG ** len(changed_fields(question.launched, rival))
+        # A higher fraction leans harder on the estimates, so it counts as one more flag.
+        raised = sum(
+            (new.mem_fraction_static or 0) > (old.mem_fraction_static or 1)
+            for (old, _), (new, _) in zip(question.launched, rival, strict=True)
+        )
+        return value / _WORTH_OF_A_FLAG ** (len(changed_fields(question.launched, rival)) + raised)
 
     return sorted(rivals, key=worth, reverse=True)
 

@@ -114,6 +114,9 @@ def feature_levers(flags: Flags, model: Model, gpus: int) -> Iterator[Lever]:
     if flags.hisparse:
         yield Lever("disable_radix_cache", [True], (None,))
         larger = replace(flags.hisparse, device_buffer_size=2 * max(flags.hisparse.top_k, model.index_topk))
+        if (size := flags.hisparse.device_buffer_size) % (page := flags.page_size or 64):
+            whole = replace(flags.hisparse, device_buffer_size=round_up(size, page))
+            yield Lever("hisparse", [whole], (None, "hisparse_device"), "round")
         yield Lever("hisparse", [larger], (None,))
         yield Lever("hisparse", [None], everything, costs_a_feature=True)
     if flags.chunked_prefill_size:

@@ -188,6 +188,13 @@ def _bad_hisparse(flags: Flags, settings: Settings, platform: Platform) -> Probl
             f"device_buffer_size ({hisparse.device_buffer_size}) must be no smaller than top_k ({top_k})",
             f"Set device_buffer_size to {2 * top_k} in --hisparse-config.",
         )
+    if release.hisparse_checks_features and hisparse.device_buffer_size % settings.page_size:
+        whole = round_up(hisparse.device_buffer_size, settings.page_size)
+        yield (
+            "HiSparse spec scratch and device buffer sizes must be non-negative multiples of "
+            f"page_size={settings.page_size}.",
+            f"Set device_buffer_size to {whole} in --hisparse-config.",
+        )
     wanted = hisparse_backend(settings.kv_cache_dtype, platform)
     for phase, backend in (
         ("prefill", settings.dsa_prefill_backend),
