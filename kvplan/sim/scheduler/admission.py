@@ -24,6 +24,7 @@ class PrefillAdder:
     ) -> None:
         self.batch: list[Req] = []
         self.chunked: Req | None = None  # the one request whose prompt is partly prefilled
+        self.miscut: Req | None = None  # a session's turn whose chunk is about to kill the server
         self.shortfall = 0.0  # tokens by which the last refusal missed
         self._release = release
         self._memory = memory
@@ -198,6 +199,8 @@ class PrefillAdder:
     def _add_by_finish_order(self, req: Req, new_tokens: int) -> int:
         is_oldest = self._release.exact_length_test == "next_finish"
         paged, usable = round_up(new_tokens, self._unit), self._usable()
+        if self._release.exact_length_tests_spare_page:
+            paged += self._page_size + self._memory.extra_reserve(req, new_tokens)
         self.shortfall = paged - (usable - max(self._charged, self._charged_now))
         if self.shortfall > 0 and not is_oldest:
             self.shortfall = max(self.shortfall - 1, 0.0)
@@ -213,7 +216,11 @@ class PrefillAdder:
             if self._running.estimated_limits.values:  # their share of the test moves with the ratio
                 self.shortfall = 0.0
             return NO_TOKEN
-        if new_tokens > self._chunk_left and (self._chunk_left <= 0 or self.chunked is not None):
+        if self._chunk_left <= 0:
             return OTHER
-        self._commit(req, min(new_tokens, self._chunk_left), new_tokens > self._chunk_left, False)
+        is_chunk = new_tokens > self._chunk_left
+        if is_chunk and req.prefix_tokens and not self._release.exact_length_turn_survives_chunking:
+            self.miscut = req
+        # A chunk displaces one that was cut earlier in this pass, which then decodes from part of its prompt.
+        self._commit(req, min(new_tokens, self._chunk_left), is_chunk, False)
         return CONTINUE

@@ -319,7 +319,7 @@ class Scheduler:
         else:
             if req.streams:
                 self.sessions.forget(req)
-            kept = req.prompt_tokens + (req.generated if req.max_new_tokens else 0)
+            kept = req.prompt_tokens + req.generated
             memory.checkpoint(req, req.stored if req.stored < kept else kept, True)
             memory.free_request(req)
         self._report(req, self._finish_reason(req), not req.error or stays)

@@ -92,6 +92,15 @@ def session_on_decode_server(session: int) -> EngineCrash:
     return EngineCrash("request_rows", message, cause, "AssertionError", "take")
 
 
+def chunked_turn(release: Release) -> EngineCrash:
+    cause = (
+        "With --disable-radix-cache, a request with ignore_eos is cut into chunks as if none of it were "
+        "stored, but a streaming session holds this turn's history."
+    )
+    function = "add_one_req_ignore_eos" if release.chunked_turn_fails_in_admission else "prepare_for_extend"
+    return EngineCrash("kv_pages", "", cause, "AssertionError", function)
+
+
 def idle_leak(
     release: Release, pool: Pool, total: int, free: int, evictable: int, protected: int, held: int
 ) -> EngineCrash:

@@ -123,7 +123,7 @@ class DecodeScheduler(Scheduler):
                 break
             self._allocate(req)
             self.waiting.append(self._retracted.popleft())
-            recounts = self.release.preallocation_recounts
+            recounts = self.release.resumption_recounts
             allocatable = self._allocatable(0) if recounts else allocatable - self._required_to_resume(req)
 
     def _preallocate(self) -> None:
@@ -252,4 +252,4 @@ class DecodeScheduler(Scheduler):
     def _required_to_resume(self, req: Req) -> int:
         if self.release.resumption_counts_pages:
             return round_up(_stored_tokens(req), self.memory.page_size) + self._reserved
-        return req.prompt_tokens + req.generated + self._reserved
+        return _stored_tokens(req) + self.release.resumption_counts_last_token + self._reserved

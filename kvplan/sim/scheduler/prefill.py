@@ -89,6 +89,9 @@ class PrefillScheduler(UnifiedScheduler):
         return super()._to_refresh() + list(islice(self._bootstrapping.values(), _REFRESH_COUNT))
 
     def _process_prefill(self, req: Req) -> None:
+        if req.error and self.release.refused_prompt_ends_at_prefill:
+            self._drop(req, req.error, req.error_pool)
+            return
         req.awaits_token = False
         req.generated = 1
         if not req.streams or self.sessions.publishes(req, False):

@@ -93,6 +93,12 @@ class Sessions:
         if not self._release.session_trims_its_tail:
             limit = max(limit - 1, 0)
         req.prefix_tokens = min(slot.stored, limit)
+        if self._release.session_trims_its_tail and req.prefix_tokens >= slot.node.end:
+            unused = self._unused(slot, req)  # freed even if the turn is then refused
+            self._memory.free_pages(slot.index, unused)
+            session.held -= unused
+            self._held -= unused
+            slot.stored = slot.allocated = req.prefix_tokens
         return True
 
     def lend(self, req: Req) -> None:
@@ -105,11 +111,7 @@ class Sessions:
             session.held = 0
         if slot is None:
             return
-        unused = round_up(slot.allocated, memory.page_size) - round_up(req.prefix_tokens, memory.page_size)
-        if self._release.session_trims_its_tail and req.prefix_tokens >= slot.node.end:
-            memory.free_pages(slot.index, unused)
-        else:
-            memory.leaked += unused  # the row that points to them is overwritten
+        memory.leaked += self._unused(slot, req)  # the row that points to them is overwritten
         req.node, req.has_row, req.allocated = slot.node, True, req.prefix_tokens
         session.slot = None
 
@@ -154,6 +156,11 @@ class Sessions:
         self._lent.pop(req.index, None)
         self._held -= session.held
         session.held, session.publishes = 0, True
+
+    def _unused(self, slot: Req, req: Req) -> int:
+        """The session's pages beyond those that the turn starts from."""
+        size = self._memory.page_size
+        return round_up(slot.allocated, size) - round_up(req.prefix_tokens, size)
 
     def _session(self, req: Req) -> Session:
         assert req.request.session is not None

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from itertools import islice
 from typing import Final
 
+from kvplan.sim.scheduler import crashes
 from kvplan.sim.scheduler.admission import NO_TOKEN, OTHER, PrefillAdder
 from kvplan.sim.scheduler.base import Scheduler
 from kvplan.sim.scheduler.hisparse import HiSparseMemory
@@ -18,6 +19,10 @@ from kvplan.spec.settings import Settings
 
 _REFRESH_EVERY: Final = 32  # admission passes
 _REFRESH_COUNT: Final = 128  # requests from the head of the queue
+
+
+def _ask_for_nothing(reqs: list[Req]) -> bool:
+    return not any(req.max_new_tokens for req in reqs)
 
 
 class UnifiedScheduler(Scheduler):
@@ -43,6 +48,8 @@ class UnifiedScheduler(Scheduler):
         self._admission_passes = 0
         self._last_prefill: list[Req] = []
         self._last_was_mixed = False
+        self._spots_prefill_only = release.prefill_only_batch_is_not_decoded and settings.speculation is None
+        self._is_prefill_only = False  # the running batch; this outlasts its members
         self._follows_staged_prefill = False  # HiSparse never empties the last batch, so SGLang looks busy
         self._has_seen_logprobs = False
         self._staging: deque[Req] = deque()
@@ -65,9 +72,13 @@ class UnifiedScheduler(Scheduler):
         if self.running.finished and self.release.finished_leave_before_admission:
             self._filter_finished()
             self._batch_is_full = False
+        if self._is_prefill_only:
+            self._filter_finished()
+            if not self.running.reqs and self.release.prefill_only_batch_ends_fullness:
+                self._batch_is_full = False
         if (self.waiting or chunked is not None) and self._admit():
             return self._schedule_prefill()
-        return self._schedule_decode()
+        return self._describe_decode(0) if self._is_prefill_only else self._schedule_decode()
 
     def stall(self) -> tuple[Pool, str]:
         sessions, head = len(self.sessions.slots()), self.adder.chunked or next(iter(self.reqs.values()))
@@ -122,13 +133,16 @@ class UnifiedScheduler(Scheduler):
         if in_front:  # the prefill batch swallowed the running one, and takes its place
             self._filter_finished()
             reqs = reqs[::-1]
-        if in_front or not (running.reqs or running.finished):
+        was_empty = not (running.reqs or running.finished)
+        if in_front or was_empty:
             self._batch_is_full = False
+        prefill_only = self._spots_prefill_only and not in_front and _ask_for_nothing(reqs)
         for req in reqs:
             if req is chunked or req.finish_reason is not None:
                 self._batch_is_full = False
-            else:
+            elif not prefill_only or self.release.prefill_only_batch_is_merged:
                 self.memory.join(req, in_front)
+                self._is_prefill_only = prefill_only and (was_empty or self._is_prefill_only)
 
     def _merge_staged(self, memory: HiSparseMemory) -> None:
         staging = self._staging
@@ -205,6 +219,8 @@ class UnifiedScheduler(Scheduler):
     def _schedule_prefill(self) -> Batch:
         reqs, chunked = self.adder.batch, self.adder.chunked
         resumed = reqs[0] if reqs[0].stored else None
+        if self.adder.miscut is not None:
+            raise self._crash_on_chunk(self.adder.miscut, reqs, resumed)
         new_tokens = self.memory.extend(reqs)
         self._last_prefill = reqs
         decodes = self._mix(reqs) if self._mixes else 0
@@ -225,6 +241,15 @@ class UnifiedScheduler(Scheduler):
                 self.listener.on_prefill(req)
         return batch
 
+    def _crash_on_chunk(self, turn: Req, reqs: list[Req], resumed: Req | None) -> Exception:
+        """Leaves the queue and the pools as they are when SGLang's assertion fails."""
+        if self.release.chunked_turn_fails_in_admission:
+            self.waiting.extendleft([req for req in reversed(reqs) if req is not resumed])
+        else:
+            turn.extend_end = max(turn.extend_end - turn.prefix_tokens, turn.prefix_tokens)
+            self.memory.extend(reqs)
+        return crashes.chunked_turn(self.release)
+
     def _mix(self, reqs: list[Req]) -> int:
         """Let the running batch take a decode step inside the prefill. Returns how many do."""
         running, memory = self.running, self.memory
@@ -241,6 +266,7 @@ class UnifiedScheduler(Scheduler):
         if self.release.mixed_chunk_checks_memory and not memory.decode_fits(needed):
             return 0
         memory.decode(needed)
+        self._is_prefill_only = False
         return len(running.reqs)
 
     def _leap(self, steps: int) -> None:

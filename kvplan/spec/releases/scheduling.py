@@ -42,6 +42,7 @@ class SchedulingRules:
     refusal_is_immediate: bool = before("0.5.9")  # in any release, the prompt then runs as one token
     prefill_needs_room_for_a_token: bool = since("1.0.1")
     refused_prompt_skips_transfer: bool = since("0.5.21")
+    refused_prompt_ends_at_prefill: bool = since("0.5.20")  # before, a prefill server sends its one token
     output_is_clipped_to_pages: bool = since("0.5.12")
     stop_wins_over_length: bool = since("0.5.18")  # when the last token allowed is EOS
 
@@ -54,8 +55,9 @@ class SchedulingRules:
     admission_counts_session_rows: bool = since("0.5.12")
     admission_credits_held_rows: bool = since("0.5.23")
     input_budget_binds_with_chunks: bool = before("0.5.13")
-    spent_budget_ends_scan: bool = since("1.0.1")  # before the next request is matched
+    spent_budget_ends_scan: bool = since("0.5.23")  # before the next request is matched
     exact_length_test: ExactLengthTest = changes("next_finish", {"0.5.9": "own_finish", "1.0.1": "peak"})
+    exact_length_tests_spare_page: bool = since("0.5.21")
     exact_length_is_reserved_whole: bool = since("0.5.22")
     finished_leave_before_admission: bool = since("0.5.23")  # before, at the next decode step
     empty_batch_is_never_full: bool = since("0.5.22")
@@ -79,6 +81,10 @@ class SchedulingRules:
     retraction_leaks_prompt_tail: bool = before("0.5.9")
     last_request_is_aborted: bool = since("0.5.10")  # before, it kills the server
     last_step_is_skipped: bool = since("0.5.22")  # with overlap, for a request about to end by length
+    # A batch is prefill-only if each max_new_tokens in it was cut to 0. It ends without a decode step.
+    prefill_only_batch_is_not_decoded: bool = since("0.5.9")
+    prefill_only_batch_is_merged: bool = since("0.5.10")
+    prefill_only_batch_ends_fullness: bool = since("0.5.11")  # once it is empty
     # A flat check asks for a page or more a request at every speculative step, needed or not.
     speculative_check_is_flat: bool = before("0.5.14")
     overlapped_speculative_check_is_flat: bool = before("0.5.11")
@@ -94,6 +100,8 @@ class SchedulingRules:
     # The decode server.
     preallocation_recounts: bool = since("0.5.11")  # after each request, instead of subtracting
     preallocation_counts_pages: bool = since("0.5.22")
+    resumption_recounts: bool = since("0.5.21")
+    resumption_counts_last_token: bool = before("0.5.12")  # though it has no KV yet
     resumption_counts_pages: bool = since("0.5.18")
     preallocation_waits_for_forward: bool = since("1.0.1")
     transfers_land_during_retraction: bool = since("1.0.1")
@@ -110,3 +118,6 @@ class SchedulingRules:
     session_trims_its_tail: bool = since("0.5.11")  # before, what a turn does not reuse leaks
     refused_turn_leaves_its_session: bool = since("0.5.11")  # before, its one token becomes the history
     session_owns_running_turn: bool = since("0.5.22")  # before, it takes the KV when the turn ends
+    # With ignore_eos and no radix cache, a chunk is cut as if the turn had no history, which is fatal.
+    exact_length_turn_survives_chunking: bool = since("1.0.1")
+    chunked_turn_fails_in_admission: bool = since("0.5.13")  # before, once its batch is allocated

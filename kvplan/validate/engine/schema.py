@@ -24,8 +24,10 @@ class DriverInfo:
 
 _BASIC: Final = frozenset({"mixed chunks"})
 _PD: Final = _BASIC | {"overlap", "prefill", "decode", "prefill_max_requests", "unchunked pages"}
-_HISPARSE: Final = _PD | {"hisparse", "sessions"}
-_ALL: Final = _HISPARSE | {"unified hisparse", "extra_slots", "speculation", "attention dp"}
+_SESSIONS: Final = _PD | {"sessions"}
+_HISPARSE: Final = _SESSIONS | {"hisparse", "unified hisparse"}
+_SLOTS: Final = _HISPARSE | {"extra_slots"}
+_ALL: Final = _SLOTS | {"speculation", "attention dp"}
 # By the first release that each is for.
 DRIVERS: Final = {
     "0.4.4.post1": DriverInfo("driver_0_4_4", "0.4.4.post1.txt", _BASIC),
@@ -34,12 +36,12 @@ DRIVERS: Final = {
     "0.5.10": DriverInfo("driver_0_5_10", "0.5.10.txt", _HISPARSE | {"session_logprob_leak"}),
     "0.5.11": DriverInfo("driver_0_5_10", "0.5.10.txt", _HISPARSE),
     # These two set HiSparse up only on CUDA.
-    "0.5.12": DriverInfo("driver_0_5_10", "0.5.10.txt", _HISPARSE - {"hisparse"}),
-    "0.5.13": DriverInfo("driver_0_5_13", "0.5.13.txt", _HISPARSE - {"hisparse"}),
-    "0.5.14": DriverInfo("driver_0_5_13", "0.5.13.txt", _HISPARSE),
+    "0.5.12": DriverInfo("driver_0_5_10", "0.5.10.txt", _SESSIONS),
+    "0.5.13": DriverInfo("driver_0_5_13", "0.5.13.txt", _SESSIONS),
+    "0.5.14": DriverInfo("driver_0_5_13", "0.5.13.txt", _SLOTS),
     # In three releases the session gauge counts a running turn's tokens, unless that is the first turn.
-    "0.5.19": DriverInfo("driver_0_5_13", "0.5.13.txt", _HISPARSE, unread=("session_held",)),
-    "0.5.22": DriverInfo("driver_0_5_13", "0.5.13.txt", _HISPARSE),
+    "0.5.19": DriverInfo("driver_0_5_13", "0.5.13.txt", _SLOTS, unread=("session_held",)),
+    "0.5.22": DriverInfo("driver_0_5_13", "0.5.13.txt", _SLOTS),
     "1.0.1": DriverInfo("driver_1_0_1", "1.0.1.txt", _ALL),
 }
 ENV_NAMES: Final = (

@@ -112,6 +112,8 @@ class Driver(driver.Driver):
                 patch(decode, "_generate_fake_prefill_handoff_output_id", run.clients.first_token)
             else:
                 wrap(s.disagg_decode_transfer_queue, "_commit_transfer_to_req", partial(_hand_over, run))
+        if "unified hisparse" in self.features:
+            transfers.delay_staging(run)
 
     def replace_input(self, run: Run) -> None:
         patch(self.scheduler, "recv_requests", run.next_step)

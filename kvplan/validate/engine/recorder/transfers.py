@@ -77,7 +77,8 @@ def delay_staging(run: Run) -> None:
     def staged(stage: Callable[..., None], req: Any) -> None:
         stage(req)
         done_step = run.start_transfer(int(req.rid)) + 1  # first polled in the next step
-        event = list(coordinator.ack_staging_queue.items())[-1].finish_event
+        queue = coordinator.ack_staging_queue
+        event = (queue if isinstance(queue, list) else list(queue.items()))[-1].finish_event
         event.query = lambda: run.step >= done_step
 
     wrap(coordinator, "admit_request_into_staging", staged)
