@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from kvplan._units import round_up
 from kvplan.sim.scheduler.interface import EngineCrash
 from kvplan.spec.failure import Pool
 from kvplan.spec.releases import Release
@@ -75,8 +76,20 @@ def last_request(release: Release, pool: Pool) -> EngineCrash:
     return EngineCrash(pool, "No space left for only one request", cause, "AssertionError", "retract_decode")
 
 
-def preallocation(pool: Pool) -> EngineCrash:
-    message = "KV cache is full! There is a bug in memory estimation."
+def preallocation(
+    release: Release, pool: Pool, index: int, length: int, page_size: int, free: int
+) -> EngineCrash:
+    """For `length` tokens of request `index`."""
+    style, message = release.preallocation_text, "KV cache is full! There is a bug in memory estimation."
+    if style != "bare":
+        more = "" if style == "counts" else "total_prefix=0, "
+        if style == "windows":
+            more += f"swa_available=-1, swa_evictable=-1, required_swa=0, swa_tail_len={length}, "
+        message = (
+            f"KV cache is full! Bug in memory estimation. available={free}, evictable=0, protected=0, "
+            f"required_alloc={round_up(length, page_size)}, delta={length}, fill={length}, prefix=0, "
+            f"{more}page_size={page_size}, req={index}"
+        )
     cause = (
         "Preallocation counts tokens but takes pages, and the reserved decode tokens do not cover the gap."
     )

@@ -116,12 +116,17 @@ class DecodeScheduler(Scheduler):
 
     def _resume(self) -> None:
         """Retracted requests come back from host memory, in order. Mirrors `move_resumed`."""
-        allocatable = self._allocatable(0)
+        allocatable, earlier = self._allocatable(0), len(self.waiting)
         while self._retracted and self.memory.can_take_row():
             req = self._retracted[0]
             if self._required_to_resume(req) > allocatable:
                 break
-            self._allocate(req)
+            try:
+                self._allocate(req)
+            except EngineCrash:  # as in `_preallocate`
+                while len(self.waiting) > earlier:
+                    self._retracted.appendleft(self.waiting.pop())
+                raise
             self.waiting.append(self._retracted.popleft())
             recounts = self.release.resumption_recounts
             allocatable = self._allocatable(0) if recounts else allocatable - self._required_to_resume(req)
@@ -171,12 +176,12 @@ class DecodeScheduler(Scheduler):
             if not req.generated:
                 req.generated = 1
                 self.listener.on_first_token(req)
-        if self.release.hisparse_reserves_transfer_buffers:
+        if self.release.hisparse_queues_before_buffers:
             self.waiting.extend(reqs)
         if self._hisparse is not None:
             for req in reqs:
                 self._hisparse.give_buffer(req)
-        if not self.release.hisparse_reserves_transfer_buffers:
+        if not self.release.hisparse_queues_before_buffers:
             self.waiting.extend(reqs)
 
     def _merge_waiting(self) -> None:

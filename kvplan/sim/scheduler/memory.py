@@ -97,7 +97,8 @@ class Memory:
         tokens = round_up(length, self.page_size)
         self._take_rows(1)
         if tokens > self.free:
-            raise crashes.preallocation(self.tightest_pool())
+            pool, free = self.tightest_pool(), self.available()
+            raise crashes.preallocation(self.release, pool, req.index, length, self.page_size, free)
         self.free -= tokens
         req.has_row = True
         req.stored = req.allocated = req.extend_end = length

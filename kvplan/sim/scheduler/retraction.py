@@ -30,13 +30,13 @@ class Retraction:
         victims: list[Req] = []
         while len(survivors) > 1 and not (victims and self._fits()):
             victims.append(survivors.pop())
-            self._free(victims[-1], pool)
+            self._free(victims[-1], pool, True)
         aborted = None
         if len(survivors) == 1 and not self._last_fits():
             if not release.last_request_is_aborted:
                 raise crashes.last_request(release, pool)
             aborted = survivors.pop()
-            self._free(aborted, pool)
+            self._free(aborted, pool, release.last_request_is_backed_up)
         running.reorder(survivors)
         expected = sum([req.generated + self._settings.retract_decode_steps for req in survivors])
         allowed = sum([req.max_new_tokens for req in survivors]) + release.retraction_repeats_the_check
@@ -51,10 +51,10 @@ class Retraction:
     def _last_fits(self) -> bool:
         return self._fits() if self._release.retraction_repeats_the_check else self._memory.free > 0
 
-    def _free(self, req: Req, pool: Pool) -> None:
+    def _free(self, req: Req, pool: Pool, backs_up: bool) -> None:
         """A victim's own pages are freed, not cached, and a token still in flight is lost."""
         memory, release = self._memory, self._release
-        if self._settings.hisparse is not None and not self._survives_with_hisparse():
+        if self._settings.hisparse is not None and not self._survives_with_hisparse(backs_up):
             if release.hisparse_unified_survives_retraction:  # the buffers go first, and then it dies
                 memory.leave(req)
                 memory.drop_buffers(req)
@@ -80,10 +80,11 @@ class Retraction:
         else:
             memory.evict(headroom - memory.free)
 
-    def _survives_with_hisparse(self) -> bool:
+    def _survives_with_hisparse(self, backs_up: bool) -> bool:
         if self._settings.role != "decode":
             return self._release.hisparse_unified_survives_retraction
         return (
             self._release.hisparse_decode_survives_retraction
+            or not backs_up
             or self._settings.decode_retraction_backup == "none"
         )

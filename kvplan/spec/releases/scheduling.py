@@ -8,6 +8,7 @@ from kvplan.spec.releases.history import before, between, changes, since
 # How a request with ignore_eos is admitted. The first two apply only with the radix cache off.
 ExactLengthTest = Literal["next_finish", "own_finish", "peak"]
 OutOfMemoryText = Literal["misspelt", "plain", "by_component"]
+PreallocationText = Literal["bare", "counts", "total_prefix", "windows"]  # each adds to the one before
 
 _RECORDED_ON_0_5 = (
     "mixed chunks",
@@ -80,6 +81,7 @@ class SchedulingRules:
     retraction_repeats_the_check: bool = since("0.5.2")  # before, it stops at 20 tokens a survivor
     retraction_leaks_prompt_tail: bool = before("0.5.9")
     last_request_is_aborted: bool = since("0.5.10")  # before, it kills the server
+    last_request_is_backed_up: bool = before("0.5.18")  # by a decode server, though it is aborted
     last_step_is_skipped: bool = since("0.5.22")  # with overlap, for a request about to end by length
     # A batch is prefill-only if each max_new_tokens in it was cut to 0. It ends without a decode step.
     prefill_only_batch_is_not_decoded: bool = since("0.5.9")
@@ -88,7 +90,7 @@ class SchedulingRules:
     # A flat check asks for a page or more a request at every speculative step, needed or not.
     speculative_check_is_flat: bool = before("0.5.14")
     overlapped_speculative_check_is_flat: bool = before("0.5.11")
-    speculative_retraction_is_sorted: bool = since("0.5.16")
+    speculative_retraction_is_sorted: bool = since("0.5.17")
     out_of_memory_text: OutOfMemoryText = changes("misspelt", {"0.5.9": "plain", "0.5.19": "by_component"})
 
     # Idling.
@@ -104,12 +106,16 @@ class SchedulingRules:
     resumption_counts_last_token: bool = before("0.5.12")  # though it has no KV yet
     resumption_counts_pages: bool = since("0.5.18")
     preallocation_waits_for_forward: bool = since("1.0.1")
+    preallocation_text: PreallocationText = changes(
+        "bare", {"0.5.11": "counts", "0.5.13": "total_prefix", "0.5.21": "windows"}
+    )
     transfers_land_during_retraction: bool = since("1.0.1")
 
     # HiSparse.
     hisparse_decode_survives_retraction: bool = since("1.0.1")  # sglang#23704
     hisparse_unified_survives_retraction: bool = since("0.5.11")
     hisparse_reserves_transfer_buffers: bool = since("0.5.11")
+    hisparse_queues_before_buffers: bool = since("1.0.1")  # a landed request; seen only in a crash
     hisparse_leaks_on_first_token: bool = between("0.5.10", "0.5.11")
     hisparse_buffer_fails_in: str = changes("alloc_device_buffer", {"1.0.1": "_extend_device_buffer"})
     hisparse_retries_admission: bool = since("0.5.11")  # at every step

@@ -33,7 +33,8 @@ DRIVERS: Final = {
     "0.4.4.post1": DriverInfo("driver_0_4_4", "0.4.4.post1.txt", _BASIC),
     # Its decode server spends a pass on joining requests, which a recording has no mode for.
     "0.5.9": DriverInfo("driver_0_5_10", "0.5.10.txt", _PD - {"decode"}),
-    "0.5.10": DriverInfo("driver_0_5_10", "0.5.10.txt", _HISPARSE | {"session_logprob_leak"}),
+    # A unified HiSparse server dies on its first retraction, having freed pages that are not simulated.
+    "0.5.10": DriverInfo("driver_0_5_10", "0.5.10.txt", _SESSIONS | {"hisparse", "session_logprob_leak"}),
     "0.5.11": DriverInfo("driver_0_5_10", "0.5.10.txt", _HISPARSE),
     # These two set HiSparse up only on CUDA.
     "0.5.12": DriverInfo("driver_0_5_10", "0.5.10.txt", _SESSIONS),
