@@ -16,6 +16,7 @@ from kvplan.spec.models import find_model
 from kvplan.spec.releases import KNOWN_RELEASES, Release, find_release
 from kvplan.spec.server import Deployment, Platform, Tier
 from kvplan.spec.startup import start_server
+from kvplan.validate.engine.schema import driver_for
 from kvplan.workload.traffic import Limits, Request, Traffic
 
 STEP_NS = 10_000_000  # about one decode step of these models
@@ -106,6 +107,7 @@ def _draw(rng: random.Random, release: Release, recordable: bool) -> tuple[Platf
     ranks = 2 if not (hybrid or recordable) and rng.random() < 0.2 else 1
     # The engine reserves at most this much of an output. Real outputs are often several times longer.
     clip = rng.choice([4096, limits.max_output_tokens // 4 + 1])
+    records_overlap = "overlap" in driver_for(release.name).features
     flags = Flags(
         role=role,
         tp_size=ranks if model is _DENSE else 8,
@@ -117,8 +119,8 @@ def _draw(rng: random.Random, release: Release, recordable: bool) -> tuple[Platf
         max_running_requests=ranks * (limits.sessions + rng.choice([1, 30, *range(1, 13)])),
         chunked_prefill_size=ranks * rng.choice([-1, 128, 128, 256, 512, 2048]) if not hybrid else 512,
         schedule_conservativeness=rng.choice([0.01, 0.3, None, 5]),
-        disable_radix_cache=role == "unified" and (hisparse or (not sessions and rng.random() < 0.25)),
-        disable_overlap_schedule=rng.random() < 0.3 or (recordable and release.name != KNOWN_RELEASES[-1]),
+        disable_radix_cache=role == "unified" and (hisparse or rng.random() < 0.25),
+        disable_overlap_schedule=rng.random() < 0.3 or (recordable and not records_overlap),
         enable_mixed_chunk=role == "unified" and not hisparse and rng.random() < 0.15,
         enable_streaming_session=sessions and (recordable or rng.random() < 0.85),
         max_queued_requests=rng.randint(1, 8) if not recordable and rng.random() < 0.1 else None,

@@ -113,7 +113,7 @@ def test_a_buffer_of_part_of_a_page_is_never_safe(sglang):
     answer = check(
         Scenario(launch=(launch,), sglang=sglang, workload=Workload(input="8k", output=100, requests=4))
     )
-    assert answer.verdict != "safe"
+    assert answer.verdict == {"0.5.10": "crashes", "1.0.1": "wont-start"}[sglang]
     assert [change.flag for change in answer.fix.changes] == ["--hisparse-config"]
     assert '"device_buffer_size":6016' in answer.fix.servers[0].command
 

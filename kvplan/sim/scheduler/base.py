@@ -314,7 +314,8 @@ class Scheduler:
         req.generated = req.last_token
         stays = req.streams and not (req.error and self.release.refused_turn_leaves_its_session)
         if stays:
-            req.surplus = 0
+            trims = self.release.session_trims_its_tail  # even the prefill's token, if none was asked for
+            req.surplus = self._history_output(req) - req.generated if trims else 0
             self.sessions.keep(req)
         else:
             if req.streams:

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from kvplan._units import round_up
+from kvplan._units import round_down, round_up
 from kvplan.sim.scheduler.interface import EngineCrash
 from kvplan.spec.failure import Pool
 from kvplan.spec.releases import Release
@@ -157,6 +157,18 @@ def hisparse_growth(needed: int, free: int) -> EngineCrash:
     cause = (
         f"Device buffers need {needed:,} more tokens and {free:,} are free. The decode check counts one page "
         "a request, but a buffer that reaches its full size takes two."
+    )
+    return EngineCrash("hisparse_device", message, cause, "RuntimeError", "_grow_device_buffers")
+
+
+def hisparse_part_page(page_size: int, growth: int | None) -> EngineCrash:
+    """`growth` is in tokens, or None for a buffer that is full from the start."""
+    cause = f"A request fills its device buffer, and device_buffer_size is not a multiple of {page_size}."
+    if growth is None:
+        return EngineCrash("hisparse_device", "", cause, "AssertionError", "alloc_device_buffer")
+    message = (
+        f"The expanded size of the tensor ({growth}) must match the existing size "
+        f"({round_down(growth, page_size)}) at non-singleton dimension 0."
     )
     return EngineCrash("hisparse_device", message, cause, "RuntimeError", "_grow_device_buffers")
 

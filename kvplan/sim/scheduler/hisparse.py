@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from collections import deque
 
-from kvplan._units import round_up
+from kvplan._units import round_down, round_up
 from kvplan.sim.scheduler import crashes
 from kvplan.sim.scheduler.interface import AllocationObserver
 from kvplan.sim.scheduler.memory import Memory
@@ -39,7 +39,7 @@ class HiSparseMemory(Memory):
         self.host_free = self.free + self._host_page
         self._scratch = swap_scratch_tokens(settings)
         self.full_buffer = config.device_buffer_size + self.page_size + self._scratch
-        self._longest_short = 0 if self._scratch else config.device_buffer_size - self.page_size
+        self._longest_short = 0 if self._scratch else round_down(config.device_buffer_size - 1, self.page_size)
         self._short = PageCounter(self.page_size)  # running requests whose buffers still grow
         self._short_bases: list[int] = []  # sorted
         self._on_host: dict[int, int] = {}  # the length that each request arrived there with
@@ -86,6 +86,8 @@ class HiSparseMemory(Memory):
     def give_buffer(self, req: Req) -> None:
         """Mirrors `alloc_device_buffer`. A prompt prefilled here sat whole in the device pool until now."""
         tokens = self._buffer(req.stored) - req.device_tokens
+        if tokens % self.page_size:
+            raise crashes.hisparse_part_page(self.page_size, None)
         if tokens > self.device_free:
             raise crashes.hisparse_buffer(self.release)
         self.device_free -= tokens
@@ -131,6 +133,8 @@ class HiSparseMemory(Memory):
         self.host_free -= backups
         growth = self._short.growth(launched, after)
         while self._short_bases and self._short_bases[-1] + after > self._longest_short:
+            if self.full_buffer % self.page_size:
+                raise crashes.hisparse_part_page(self.page_size, self.full_buffer - self._longest_short)
             self._short.remove(self._short_bases.pop())
             growth += self.page_size
         if growth > self.device_free:

@@ -15,6 +15,7 @@ class Session:
         self.history_tokens = 0
         self.turn: Req | None = None  # the one under way
         self.closing = False
+        self.looks_busy = False  # the last turn of its history was aborted, but not marked as finished
         self.slot: Req | None = None  # the turn whose row, lock and pages the session keeps
         self.held = 0  # its tokens outside the radix tree, when it was handed over
         self.publishes = True  # only the turn that fills an empty slot caches its prompt
@@ -57,6 +58,8 @@ class Sessions:
         """With `output_tokens` of None, the turn is struck from the history."""
         session = self._open[number]
         session.turn = None
+        if output_tokens is not None and req.streams:
+            session.looks_busy = req.lost_to_retraction and self._release.aborted_turn_blocks_closing
         if output_tokens is not None and req.error and req.prompt_tokens == 1:  # refused, yet remembered
             session.history = ((own_run(req.index), 1 + output_tokens),)
             session.history_tokens = 1 + output_tokens
@@ -72,7 +75,7 @@ class Sessions:
         session = self._open.get(number)
         if session is None:
             return
-        if session.turn is not None:
+        if session.turn is not None or session.looks_busy:
             session.closing = True
             return
         del self._open[number]

@@ -246,8 +246,12 @@ class UnifiedScheduler(Scheduler):
         if self.release.chunked_turn_fails_in_admission:
             self.waiting.extendleft([req for req in reversed(reqs) if req is not resumed])
         else:
-            turn.extend_end = max(turn.extend_end - turn.prefix_tokens, turn.prefix_tokens)
-            self.memory.extend(reqs)
+            memory = self.memory
+            turn.extend_end -= turn.prefix_tokens
+            free = memory.free
+            memory.extend(reqs)
+            if memory.free > free:  # a negative count of pages slices the free list from its end
+                memory.free = min(free, memory.free - free) if memory.page_size > 1 else free
         return crashes.chunked_turn(self.release)
 
     def _mix(self, reqs: list[Req]) -> int:

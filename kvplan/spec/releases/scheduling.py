@@ -124,6 +124,8 @@ class SchedulingRules:
     session_trims_its_tail: bool = since("0.5.11")  # before, what a turn does not reuse leaks
     refused_turn_leaves_its_session: bool = since("0.5.11")  # before, its one token becomes the history
     session_owns_running_turn: bool = since("0.5.22")  # before, it takes the KV when the turn ends
+    # A turn aborted as the last request never counts as ended, so a close waits for ever.
+    aborted_turn_blocks_closing: bool = between("0.5.11", "1.0.1")
     # With ignore_eos and no radix cache, a chunk is cut as if the turn had no history, which is fatal.
     exact_length_turn_survives_chunking: bool = since("1.0.1")
     chunked_turn_fails_in_admission: bool = since("0.5.13")  # before, once its batch is allocated
