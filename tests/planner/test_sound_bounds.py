@@ -118,6 +118,24 @@ def test_a_buffer_of_part_of_a_page_is_never_safe(sglang):
     assert '"device_buffer_size":6016' in answer.fix.servers[0].command
 
 
+@pytest.mark.parametrize("sglang", ["0.5.10", "0.5.23", "1.0.1"])
+def test_chunked_turns_need_the_radix_cache_before_1_0(sglang):
+    """The real scheduler fails an assertion on such a turn, but only if it sets ignore_eos."""
+    launch = (
+        "--enable-streaming-session --disable-radix-cache --chunked-prefill-size 512 --max-running-requests 8"
+    )
+    workload = Workload(input=1000, output=20, sessions=2, turns=3)
+    answer = check(
+        Scenario(model="Llama-3.1-8B-Instruct", launch=(launch,), sglang=sglang, workload=workload)
+    )
+    if sglang == "1.0.1":
+        assert answer.verdict == "safe"
+        return
+    assert (answer.verdict, answer.attack.failure.kind) == ("survived", "crash")
+    assert [change.flag for change in answer.fix.changes] == ["--disable-radix-cache"]
+    assert "--disable-radix-cache" not in answer.fix.servers[0].command
+
+
 def test_a_parked_chunk_can_get_the_last_request_aborted():
     """SGLang 1.0.1 aborts a request here, although each fits the pool alone."""
     launch = (

@@ -231,6 +231,12 @@ def _sessions(env: Envelope, faults: frozenset[str]) -> list[Bound]:
     if env.settings.speculation and not env.release.session_trims_its_tail:
         why = "On this release the slots taken ahead for draft tokens leak when a turn ends."
         bounds.append(env.in_pages("kv_pages", "pages leaked by drafts", env.draft_tokens, 0, "crash", why))
+    chunks_uncached = env.settings.chunked_prefill_size is not None and not env.settings.radix_cache
+    if chunks_uncached and not env.release.exact_length_turn_survives_chunking:
+        why = "Without the radix cache, this release dies on a chunked later turn that sets ignore_eos."
+        bounds.append(
+            env.counted("kv_pages", "sessions with chunked turns", "rows", limits.sessions, 0, "crash", why)
+        )
     if "session_logprob_leak" in faults and limits.prompt_logprobs:
         why = "With prompt logprobs, every turn after the first leaks its session's history for good."
         bounds.append(env.in_pages("kv_pages", "pages leaked by a turn", env.longest, 0, "crash", why))

@@ -119,6 +119,8 @@ def feature_levers(flags: Flags, model: Model, gpus: int) -> Iterator[Lever]:
             yield Lever("hisparse", [whole], (None, "hisparse_device"), "round")
         yield Lever("hisparse", [larger], (None,))
         yield Lever("hisparse", [None], everything, costs_a_feature=True)
+    elif flags.disable_radix_cache and flags.enable_streaming_session:
+        yield Lever("disable_radix_cache", [False], ("kv_pages",))
     if flags.chunked_prefill_size:
         grain = max(flags.page_size or 1, 64 * model.index_kpool) * flags.attn_dp_size
         yield Lever("chunked_prefill_size", [max(flags.chunked_prefill_size // grain, 1) * grain], (None,))

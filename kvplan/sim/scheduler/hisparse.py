@@ -39,7 +39,9 @@ class HiSparseMemory(Memory):
         self.host_free = self.free + self._host_page
         self._scratch = swap_scratch_tokens(settings)
         self.full_buffer = config.device_buffer_size + self.page_size + self._scratch
-        self._longest_short = 0 if self._scratch else round_down(config.device_buffer_size - 1, self.page_size)
+        self._longest_short = (
+            0 if self._scratch else round_down(config.device_buffer_size - 1, self.page_size)
+        )
         self._short = PageCounter(self.page_size)  # running requests whose buffers still grow
         self._short_bases: list[int] = []  # sorted
         self._on_host: dict[int, int] = {}  # the length that each request arrived there with
