@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from kvplan._units import round_down, round_up
+from kvplan._units import round_up
 from kvplan.sim.scheduler.interface import EngineCrash
 from kvplan.spec.failure import Pool
 from kvplan.spec.releases import Release
@@ -161,14 +161,15 @@ def hisparse_growth(needed: int, free: int) -> EngineCrash:
     return EngineCrash("hisparse_device", message, cause, "RuntimeError", "_grow_device_buffers")
 
 
-def hisparse_part_page(page_size: int, growth: int | None) -> EngineCrash:
-    """`growth` is in tokens, or None for a buffer that is full from the start."""
+def hisparse_part_page(page_size: int, growth: int | None, requests: int = 1) -> EngineCrash:
+    """Each of `requests` grows by `growth` tokens; None is a buffer that is full from the start."""
     cause = f"A request fills its device buffer, and device_buffer_size is not a multiple of {page_size}."
     if growth is None:
         return EngineCrash("hisparse_device", "", cause, "AssertionError", "alloc_device_buffer")
+    left = growth - requests * growth % page_size  # their sum is rounded down, and the last goes short
     message = (
-        f"The expanded size of the tensor ({growth}) must match the existing size "
-        f"({round_down(growth, page_size)}) at non-singleton dimension 0."
+        f"The expanded size of the tensor ({growth}) must match the existing size ({left}) at "
+        f"non-singleton dimension 0.  Target sizes: [{growth}].  Tensor sizes: [{left}]"
     )
     return EngineCrash("hisparse_device", message, cause, "RuntimeError", "_grow_device_buffers")
 

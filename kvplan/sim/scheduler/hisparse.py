@@ -136,7 +136,10 @@ class HiSparseMemory(Memory):
         growth = self._short.growth(launched, after)
         while self._short_bases and self._short_bases[-1] + after > self._longest_short:
             if self.full_buffer % self.page_size:
-                raise crashes.hisparse_part_page(self.page_size, self.full_buffer - self._longest_short)
+                filling = sum(base + after > self._longest_short for base in self._short_bases)
+                raise crashes.hisparse_part_page(
+                    self.page_size, self.full_buffer - self._longest_short, filling
+                )
             self._short.remove(self._short_bases.pop())
             growth += self.page_size
         if growth > self.device_free:
