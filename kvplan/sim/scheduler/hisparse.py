@@ -134,14 +134,15 @@ class HiSparseMemory(Memory):
             raise crashes.hisparse_host(size, size if size > 1 else backups, None)
         self.host_free -= backups
         growth = self._short.growth(launched, after)
+        filled = 0
         while self._short_bases and self._short_bases[-1] + after > self._longest_short:
-            if self.full_buffer % self.page_size:
-                filling = sum(base + after > self._longest_short for base in self._short_bases)
-                raise crashes.hisparse_part_page(
-                    self.page_size, self.full_buffer - self._longest_short, filling
-                )
             self._short.remove(self._short_bases.pop())
-            growth += self.page_size
+            filled += 1
+        part = self.full_buffer % self.page_size
+        growth += filled * (part or self.page_size)  # beyond the page that was counted
+        if filled and part and round_down(growth, self.page_size) <= self.device_free:
+            self.device_free -= round_down(growth, self.page_size)
+            raise crashes.hisparse_part_page(self.page_size, self.page_size + part, filled)
         if growth > self.device_free:
             raise crashes.hisparse_growth(growth, self.device_free)
         self.device_free -= growth
