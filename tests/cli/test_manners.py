@@ -121,7 +121,10 @@ def test_a_closed_pipe_is_quiet(spawn, words):
 def test_ctrl_c_exits_130_and_leaves_files_alone(spawn):
     os.mkfifo("trace.csv")
     Path("run.json").write_text("mine")
+    # A suite run as a background job ignores SIGINT, and its children would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = spawn("simulate", "--trace", "trace.csv", "-o", "run.json")
+    signal.signal(signal.SIGINT, before)
     writer = None
     while writer is None and process.poll() is None:
         with suppress(OSError):  # until the command is reading it
