@@ -159,7 +159,7 @@ def _full_sessions(server: Server, env: Envelope) -> Iterator[tuple[str, list[Re
     if not limits.sessions_only:
         requests += [_request(limits.max_input_tokens, env.output, _LATER_NS)] * min(env.rows, 512)
     yield f"{limits.sessions:,} sessions grow to their longest history, and none is closed.", requests
-    if not env.settings.radix_cache:  # only then does ignore_eos change how a turn is admitted
+    if not env.settings.radix_cache:  # then some releases die on a chunked turn with ignore_eos
         exact = [
             request._replace(max_new_tokens=request.output_tokens, ignore_eos=True) for request in requests
         ]

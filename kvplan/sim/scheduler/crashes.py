@@ -7,6 +7,7 @@ from kvplan.sim.scheduler.interface import EngineCrash
 from kvplan.spec.failure import Pool
 from kvplan.spec.releases import Release
 
+_PART_PAGE: Final = "A request fills its device buffer, and device_buffer_size is not a multiple of {}."
 ALL_RETRACTED: Final = "Out of memory even after retracting all other requests in the decode batch."
 
 
@@ -161,11 +162,15 @@ def hisparse_growth(needed: int, free: int) -> EngineCrash:
     return EngineCrash("hisparse_device", message, cause, "RuntimeError", "_grow_device_buffers")
 
 
-def hisparse_part_page(page_size: int, growth: int | None, requests: int = 1) -> EngineCrash:
-    """Each of `requests` grows by `growth` tokens; None is a buffer that is full from the start."""
-    cause = f"A request fills its device buffer, and device_buffer_size is not a multiple of {page_size}."
-    if growth is None:
-        return EngineCrash("hisparse_device", "", cause, "AssertionError", "alloc_device_buffer")
+def hisparse_part_page_buffer(page_size: int) -> EngineCrash:
+    """For a buffer that is full from the start."""
+    cause = _PART_PAGE.format(page_size)
+    return EngineCrash("hisparse_device", "", cause, "AssertionError", "alloc_device_buffer")
+
+
+def hisparse_part_page_growth(page_size: int, growth: int, requests: int) -> EngineCrash:
+    """For `requests` buffers that each fill by growing `growth` tokens."""
+    cause = _PART_PAGE.format(page_size)
     left = growth - requests * growth % page_size  # their sum is rounded down, and the last goes short
     message = (
         f"The expanded size of the tensor ({growth}) must match the existing size ({left}) at "

@@ -89,7 +89,7 @@ class HiSparseMemory(Memory):
         """Mirrors `alloc_device_buffer`. A prompt prefilled here sat whole in the device pool until now."""
         tokens = self._buffer(req.stored) - req.device_tokens
         if tokens % self.page_size:
-            raise crashes.hisparse_part_page(self.page_size, None)
+            raise crashes.hisparse_part_page_buffer(self.page_size)
         if tokens > self.device_free:
             raise crashes.hisparse_buffer(self.release)
         self.device_free -= tokens
@@ -138,11 +138,13 @@ class HiSparseMemory(Memory):
         while self._short_bases and self._short_bases[-1] + after > self._longest_short:
             self._short.remove(self._short_bases.pop())
             filled += 1
-        part = self.full_buffer % self.page_size
-        growth += filled * (part or self.page_size)  # beyond the page that was counted
-        if filled and part and round_down(growth, self.page_size) <= self.device_free:
-            self.device_free -= round_down(growth, self.page_size)
-            raise crashes.hisparse_part_page(self.page_size, self.page_size + part, filled)
+        if filled:
+            part = self.full_buffer % self.page_size
+            growth += filled * (part or self.page_size)  # beyond the page that was counted
+            taken = round_down(growth, self.page_size)
+            if part and taken <= self.device_free:
+                self.device_free -= taken
+                raise crashes.hisparse_part_page_growth(self.page_size, self.page_size + part, filled)
         if growth > self.device_free:
             raise crashes.hisparse_growth(growth, self.device_free)
         self.device_free -= growth

@@ -30,13 +30,13 @@ class Retraction:
         victims: list[Req] = []
         while len(survivors) > 1 and not (victims and self._fits()):
             victims.append(survivors.pop())
-            self._free(victims[-1], pool, True)
+            self._free(victims[-1], pool, backs_up=True)
         aborted = None
         if len(survivors) == 1 and not self._last_fits():
             if not release.last_request_is_aborted:
                 raise crashes.last_request(release, pool)
             aborted = survivors.pop()
-            self._free(aborted, pool, release.last_request_is_backed_up)
+            self._free(aborted, pool, backs_up=release.last_request_is_backed_up)
         running.reorder(survivors)
         expected = sum([req.generated + self._settings.retract_decode_steps for req in survivors])
         allowed = sum([req.max_new_tokens for req in survivors]) + release.retraction_repeats_the_check

@@ -129,6 +129,6 @@ class LaunchRules:
     hisparse_backend_follows_dtype: bool = since("0.5.12")
     hisparse_refuses_fp8: bool = between("0.5.11", "0.5.12")
     hisparse_takes_models_top_k: bool = since("0.5.12")
-    hisparse_checks_features: bool = since("0.5.22")  # mixed chunks and tree drafts
+    hisparse_checks_features: bool = since("0.5.22")  # mixed chunks, tree drafts, part-page buffers
     hisparse_checks_algorithm: bool = since("1.0.1")
     hicache_needs_radix_cache: bool = since("0.5.9")
